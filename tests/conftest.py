@@ -1,0 +1,33 @@
+"""Set-up for every test.
+
+The suite runs in two places. In a checkout, tests import `mxfp4_gemm` from torch-ext/. Under kernel-builder's
+`ci-test` there is only a copy of this folder, pytest and a finished build, so only the `kernels_ci` file is collected.
+"""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+IN_CHECKOUT = (TESTS.parent / "tools" / "build.py").exists()
+
+if IN_CHECKOUT:
+    import build
+
+    build.write_source_ops()
+    pytest_plugins = ["fixtures"] if (TESTS / "fixtures.py").exists() else []
+
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+    settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs against a build")
+
+
+def pytest_ignore_collect(collection_path):
+    if not IN_CHECKOUT and collection_path.is_file() and collection_path.name != "test_kernels_ci.py":
+        return True
+    return None
