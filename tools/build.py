@@ -46,9 +46,9 @@ def add_op_namespace_prefix(op_name: str) -> str:
 '''
 
 
-def read_config(root: Path = ROOT) -> dict[str, Any]:
-    """Parse the project's build.toml."""
-    return tomllib.loads((root / "build.toml").read_text(encoding="utf-8"))
+def read_config(root: Path = ROOT, name: str = "build.toml") -> dict[str, Any]:
+    """Parse one of the project's TOML files."""
+    return tomllib.loads((root / name).read_text(encoding="utf-8"))
 
 
 def package_dir(root: Path = ROOT) -> Path:
