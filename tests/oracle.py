@@ -1,0 +1,81 @@
+"""Expected values in float64, from the format's definition. Nothing here shares code with the package.
+
+Every function takes and returns CPU tensors.
+"""
+
+import torch
+
+GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+STEPS_UP = {
+    "even": lambda m: m >= 1.75,
+    "floor": lambda m: m >= 2,
+    "rceil": lambda m: m > 1.5,
+    "ceil": lambda m: m > 1,
+}
+UNIT_ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24}
+POWERS = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [float("nan")], dtype=torch.float64)
+
+
+def quantize(x, rounding="even"):
+    """Searches the grid for each element's nearest value."""
+    blocks = x.double().unflatten(-1, (x.shape[-1] // 32, 32))
+    broken = ~blocks.isfinite().all(-1)
+    blocks = blocks.masked_fill(broken[..., None], 0)
+    largest = blocks.abs().amax(-1)
+    half_mantissa, exponent = torch.frexp(largest)
+    exponent = exponent - 1 - 2 + STEPS_UP[rounding](2 * half_mantissa)
+    scales = torch.where(largest == 0, -127, exponent).clamp(-127, 127) + 127
+    magnitude = (blocks.abs() / POWERS[scales][..., None]).contiguous()
+    midpoints = (GRID[1:] + GRID[:-1]) / 2
+    down, up = torch.bucketize(magnitude, midpoints), torch.bucketize(magnitude, midpoints, right=True)
+    codes = (torch.where(down % 2 == 0, down, up) + 8 * blocks.signbit()).flatten(-2)
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales.masked_fill(broken, 255).to(torch.uint8)
+
+
+def dequantize(data, scales):
+    data, scales = data.view(torch.uint8).long(), scales.view(torch.uint8).long()
+    codes = torch.stack([data % 16, data // 16], -1).flatten(-2)
+    return torch.cat([GRID, -GRID])[codes] * POWERS[scales].repeat_interleave(32, -1)
+
+
+def shuffle_weight(data):
+    """By the layout's offset formula. Keeps the shape (N, K/2)."""
+    rows, columns = data.shape
+    n, k = torch.arange(rows)[:, None], torch.arange(columns)
+    flat = torch.empty(rows * columns, dtype=torch.uint8)
+    flat[n // 16 * 16 * columns + k // 16 * 256 + n % 16 * 16 + k % 16] = data
+    return flat.view(rows, columns)
+
+
+def shuffle_scales(scales, row_padding=256, fill=127):
+    """By the layout's offset formula. The shape is (padded rows, padded columns)."""
+    rows, columns = -(-scales.shape[0] // row_padding) * row_padding, -(-scales.shape[1] // 8) * 8
+    r, c = torch.arange(scales.shape[0])[:, None], torch.arange(scales.shape[1])
+    flat = torch.full((rows * columns,), fill, dtype=torch.uint8)
+    flat[r // 32 * 32 * columns + c // 8 * 256 + c % 4 * 64 + r % 16 * 4 + c % 8 // 4 * 2 + r % 32 // 16] = scales
+    return flat.view(rows, columns)
+
+
+def grouped(matrix, rows):
+    """A shuffled matrix as the `_preshuffle` functions take it."""
+    return matrix.view(matrix.shape[0] // rows, matrix.shape[1] * rows)
+
+
+def product(x, data, scales, quantize_input):
+    """x @ W.T, and the sum of the products' magnitudes, by which the error is bounded."""
+    left = dequantize(*quantize(x)) if quantize_input else x.double()
+    right = dequantize(data, scales)
+    return left @ right.T, left.abs() @ right.abs().T
+
+
+def assert_close(actual, expected, magnitude):
+    """Every element is within one rounding of its type plus 2^-12 of `magnitude`, and NaN only where expected."""
+    assert actual.shape == expected.shape
+    limits = torch.finfo(actual.dtype)
+    slack = 2.0**-12 * magnitude
+    bound = UNIT_ROUNDOFF[actual.dtype] * (expected.abs() + slack).clamp(min=limits.smallest_normal) + slack
+    actual = actual.cpu().double()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    wrong = ~(same | (((actual - expected).abs() <= bound) & expected.isfinite()))
+    first = wrong.nonzero()[:4].tolist()
+    assert not first, f"{wrong.sum()} wrong, first at {first}: {actual[wrong][:4]} for {expected[wrong][:4]}"

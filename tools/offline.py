@@ -1,0 +1,58 @@
+"""Plans and compiles for a GPU that isn't there."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import create_function_from_signature
+
+import build
+
+build.write_source_ops()
+
+from mxfp4_gemm import backends, launch  # noqa: E402
+from mxfp4_gemm.plan import Launch, Target  # noqa: E402
+
+Tensors = dict[str, torch.Tensor]
+UNITS = {"gfx950": 256, "gfx942": 304, "sm_80": 108, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 188}
+
+
+def target_named(arch: str) -> Target:
+    return backends.target_of(arch, UNITS[arch])
+
+
+@contextlib.contextmanager
+def pretend(target: Target, run: Callable[[Launch, Tensors], Any]) -> Iterator[None]:
+    """Inside, a public call on CPU tensors is planned for `target`, and `run` gets each launch instead of a GPU."""
+    with mock.patch.object(backends, "target_for", lambda device: target), mock.patch.object(launch, "start", run):
+        yield
+
+
+def compile_launch(step: Launch, tensors: Tensors, arch: str) -> Any:
+    """The kernel that Triton would compile for this launch: its own binder specialises the arguments."""
+    if arch.startswith("gfx"):
+        target = GPUTarget("hip", arch, 64)
+    else:
+        target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    kernel, backend = step.kernel, triton.compiler.make_backend(target)
+    # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up.
+    extra = {"debug": False, "instrumentation_mode": triton.knobs.compilation.instrumentation_mode}
+    keywords = launch.bind(step, tensors) | step.options | extra
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, signature, constants, attributes = kernel._pack_args(backend, keywords, *binder(**keywords))
+    source = triton.compiler.ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
+    return triton.compile(source(kernel, signature, constants, attributes), target=target, options=options.__dict__)
+
+
+def compile_call(target: Target, call: Callable[[], Any]) -> list[tuple[Launch, Any]]:
+    """Each launch of `call`, with its compiled kernel. Nothing runs, so what `call` returns is uninitialised."""
+    compiled: list[tuple[Launch, Any]] = []
+    with pretend(target, lambda step, tensors: compiled.append((step, compile_launch(step, tensors, target.arch)))):
+        call()
+    return compiled

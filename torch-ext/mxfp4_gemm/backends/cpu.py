@@ -1,0 +1,124 @@
+"""The backend in plain torch. It works in chunks, so that its extra memory does not grow with the operands."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+
+from .. import format, layouts
+from ..format import BLOCK
+from ..problem import Epilogue, Operand, Problem
+
+Tensors = dict[str, torch.Tensor]
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+_CHUNK = 1 << 20  # elements
+
+
+def _chunks(rows: int, columns: int, elements: int = _CHUNK, most: int = 2048) -> Iterator[slice]:
+    """Runs of rows that begin on a shuffled group's boundary."""
+    step = layouts.round_up(min(layouts.cdiv(elements, max(columns, 1)), most), layouts.SCALE_GROUP)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _groups(tensor: torch.Tensor, rows: slice, group: int, columns: int) -> torch.Tensor:
+    """The groups that hold `rows`, from a shuffled tensor in either of its views."""
+    per_group = group * columns // tensor.shape[1]
+    return tensor[rows.start // group * per_group : layouts.cdiv(rows.stop, group) * per_group]
+
+
+def _expand(tensors: Tensors, data: Operand, scales: Operand, rows: slice, k: int) -> torch.Tensor:
+    """Some rows of an MXFP4 matrix as fp32."""
+    packed, exponents = tensors[data.name].view(torch.uint8), tensors[scales.name].view(torch.uint8)
+    count = rows.stop - rows.start
+    if data.layout.shuffled:
+        packed = layouts.unshuffle_data(_groups(packed, rows, layouts.DATA_GROUP, k // 2), count, k // 2)
+    else:
+        packed = packed[rows]
+    if scales.layout.shuffled:
+        columns = layouts.round_up(k // BLOCK, layouts.SCALE_COLUMN_PADDING)
+        exponents = layouts.unshuffle_scales(_groups(exponents, rows, layouts.SCALE_GROUP, columns), count, k // BLOCK)
+    else:
+        exponents = exponents[rows]
+    return format.dequantize(packed, exponents)
+
+
+def _activations(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tensor:
+    if problem.x_scales is not None:
+        return _expand(tensors, problem.x, problem.x_scales, rows, problem.k)
+    x = tensors["x"][rows]
+    return format.dequantize(*format.quantize(x, "even")) if problem.mode == "w4a4" else x.float()
+
+
+def _finish(total: torch.Tensor, epilogue: Epilogue, tensors: Tensors, rows: slice, columns: slice) -> None:
+    y = tensors["y"]
+    total = total * epilogue.alpha
+    if epilogue.bias is not None:
+        total += tensors[epilogue.bias.name].expand(y.shape)[rows, columns].float() * epilogue.beta
+    y[rows, columns] = ACTIVATIONS[epilogue.activation](total) if epilogue.activation else total
+
+
+def _exact_matmul(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    """x @ w.T in fp32, whatever autocast and `set_float32_matmul_precision` would make of it."""
+    with torch.autocast(x.device.type, enabled=False):
+        if torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
+            return x @ w.T
+        return (x.double() @ w.double().T).float()
+
+
+def result_of(problem: Problem) -> str:
+    return "partials" if problem.skip_reduce and (problem.forced_span or problem.k) < problem.k else "y"
+
+
+def gemm(problem: Problem, tensors: Tensors) -> None:
+    m, n, k = problem.m, problem.n, problem.k
+    x = tensors["x"]
+    if not k:
+        return _finish(x.new_zeros((m, n), dtype=torch.float32), problem.epilogue, tensors, slice(m), slice(n))
+    span = problem.forced_span or k
+    parts = [slice(start, start + span) for start in range(0, k, span)]
+    if keep := result_of(problem) == "partials":
+        tensors["partials"] = x.new_empty((len(parts), m, n), dtype=torch.float32)
+    for rows in _chunks(m if n else 0, k, 4 * _CHUNK):
+        left = _activations(problem, tensors, rows)
+        for columns in _chunks(n, k):
+            right = _expand(tensors, problem.w, problem.w_scales, columns, k)
+            products = (_exact_matmul(left[:, part], right[:, part]) for part in parts)
+            if keep:
+                for index, product in enumerate(products):
+                    tensors["partials"][index, rows, columns] = product
+            else:
+                _finish(functools.reduce(torch.add, products), problem.epilogue, tensors, rows, columns)
+    return None
+
+
+def quantize(x: Operand, m: int, k: int, rounding: str, shuffle: bool, tensors: Tensors) -> None:
+    data, out = tensors["x_data"], tensors["x_scales"]
+    scales = out.new_empty((m, k // BLOCK)) if shuffle else out
+    for rows in _chunks(m, k, most=_CHUNK):
+        data[rows], scales[rows] = format.quantize(tensors[x.name][rows], rounding)
+    if shuffle:
+        out.copy_(layouts.shuffle_scales(scales))
+
+
+def dequantize(data: Operand, scales: Operand, m: int, k: int, tensors: Tensors) -> None:
+    for rows in _chunks(m, k, most=_CHUNK):
+        tensors["y"][rows] = _expand(tensors, data, scales, rows, k)
+
+
+def reduce(
+    partials: Operand, split_stride: int, splits: int, m: int, n: int, epilogue: Epilogue, tensors: Tensors
+) -> None:
+    stack = tensors[partials.name]
+    for rows in _chunks(m, n, most=_CHUNK):
+        total = stack.new_zeros((rows.stop - rows.start, n), dtype=torch.float32)
+        for part in stack:
+            total += part[rows]
+        _finish(total, epilogue, tensors, rows, slice(n))

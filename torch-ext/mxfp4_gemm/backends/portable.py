@@ -1,0 +1,73 @@
+"""The backend for every GPU without one of its own: bf16 matrix instructions and no inline assembly."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..gemm.portable import portable_kernel
+from ..layouts import cdiv, round_up
+from ..plan import Launch, Plan, Pointer, Target, chain, strided
+from ..problem import Epilogue, Problem, dense
+from . import passes
+from .tuning import bucket
+
+_SHARED_BYTES = 64 * 1024  # MI300 has the least
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
+    block_m, block_n, block_k, splits, warps, stages = config
+    if not {block_m, block_n} <= {16, 32, 64, 128} or block_k not in (64, 128, 256):
+        return "block_m and block_n must be 16, 32, 64 or 128, and block_k 64, 128 or 256"
+    if warps not in (2, 4, 8) or not 1 <= stages <= 4 or not 1 <= splits <= 64:
+        return "warps must be 2, 4 or 8, stages 1 to 4, and splits 1 to 64"
+    decoded = 2 * block_k * (block_n + (passes.planes(problem) - 1) * 2 * block_m)
+    if stages * block_k * (2 * block_m + block_n // 2) + decoded > _SHARED_BYTES:
+        return "the tiles do not fit in shared memory"
+    return None
+
+
+def default_config(problem: Problem, target: Target) -> Config:
+    block_m = min(max(bucket(problem.m), 16), 128 // passes.planes(problem))
+    block_n, block_k = (64, 128) if block_m <= 32 else (128, 64)
+    tiles = cdiv(bucket(problem.m), block_m) * cdiv(problem.n, block_n)
+    splits = max(1, min(2 * target.units // tiles, problem.k // 1024, 16))
+    return Config(block_m, block_n, block_k, splits, 8 if block_m == 128 else 4, 3 if block_m <= 32 else 2)
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Config]:
+    default = default_config(problem, target)
+    splits = {max(default.splits // 2, 1), default.splits, min(2 * default.splits, cdiv(problem.k, 512))}
+    rows = {default.block_m, max(default.block_m // 2, 16)}
+    return itertools.starmap(Config, itertools.product(rows, (32, 64, 128), (64, 128, 256), splits, (4, 8), (2, 3)))
+
+
+def plan(problem: Problem, target: Target, config: Config) -> Plan:
+    m, n, k = problem.m, problem.n, problem.k
+    span = passes.span_of(problem, config.splits, config.block_k)
+    first, x = Plan(()), problem.x
+    if problem.mode != "weight_only":
+        first, x = passes.stage(problem, target, 32, regroup=False), dense("staged", torch.bfloat16, m, round_up(k, 32))
+
+    def main(splits: int, epilogue: Epilogue) -> Launch:
+        arguments = dict(
+            x=strided(x), w=Pointer("w"), w_scales=Pointer("w_scales"), m=m, N=n, K=k, SPAN=span,
+            W=problem.w.layout, W_SCALES=problem.w_scales.layout,
+            BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
+            **passes.epilogue_arguments(epilogue),
+        )  # fmt: skip
+        grid = cdiv(m, config.block_m) * cdiv(n, config.block_n), splits, 1
+        options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
+        return Launch(portable_kernel, grid, arguments, options)
+
+    return chain(first, passes.split_k(problem, target, span, main))

@@ -1,0 +1,166 @@
+"""What each op does with real tensors: check the call, pick the device's backend and run it.
+
+Checking and planning depend on no address, so they are cached by the call's shapes, strides and types.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from . import backends, checks, overlap, problem
+from .backends import cpu, tuning
+from .checks import Info, fields
+from .format import BLOCK
+from .layouts import shuffled_scales_shape
+from .plan import Plan, Target
+from .problem import Epilogue, Layout, Operand, Options
+
+Tensors = dict[str, torch.Tensor]
+_CACHED_CALLS = 4096
+
+
+def _program(plan: Plan, target: Target, device: torch.device) -> Callable[[Tensors], None]:
+    from .launch import Program  # needs Triton, which a CPU may lack
+
+    return Program(plan, target, device)
+
+
+class _Gemm(NamedTuple):
+    run: Callable[[Tensors], None]
+    result: str
+    shape: tuple[int, int]
+    y_bytes: int
+    inputs: tuple[tuple[str, str, int], ...]  # key, the caller's name for it, byte extent
+
+
+@functools.lru_cache(_CACHED_CALLS)
+def _prepare_gemm(target: Target | None, table: str | None, options: Options, *operands: Any) -> _Gemm:
+    views: list[Any] = [None if item is None else Info(*item) for item in operands]
+    task = problem.describe(options, *views)
+    overrides = tuning.load(table) if table else {}
+    if target is None or not (task.m and task.n and task.k):
+        run, result = functools.partial(cpu.gemm, task), cpu.result_of(task)
+    else:
+        plan = backends.plan_gemm(task, target, overrides)
+        run, result = _program(plan, target, views[0].device), plan.result  # type: ignore[assignment]
+    names = (*problem.FORMS[options.form].names, "bias")
+    named = zip(("x", "x_scales", "w", "w_scales", "bias"), names, views, strict=False)
+    inputs = tuple((key, name, overlap.byte_extent(view)) for key, name, view in named if view is not None)
+    return _Gemm(run, result, (task.m, task.n), overlap.byte_extent(views[-1]) if views[-1] else 0, inputs)
+
+
+def gemm(
+    options: Options,
+    x: torch.Tensor,
+    x_scales: torch.Tensor | None,
+    w: torch.Tensor,
+    w_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    y: torch.Tensor | None,
+) -> torch.Tensor:
+    device = x.device
+    call = _prepare_gemm(
+        backends.target_for(device), os.environ.get(tuning.VARIABLE), options,
+        fields(x), fields(x_scales), fields(w), fields(w_scales), fields(bias), fields(y),
+    )  # fmt: skip
+    tensors: dict[str, Any] = {"x": x, "x_scales": x_scales, "w": w, "w_scales": w_scales, "bias": bias, "y": y}
+    if y is not None:
+        for key, name, size in call.inputs:
+            overlap.check_apart("y", y, call.y_bytes, name, tensors[key], size)
+    elif call.result == "y":
+        tensors["y"] = torch.empty(call.shape, dtype=options.dtype, device=device)
+    call.run(tensors)
+    return tensors[call.result]
+
+
+@functools.lru_cache(_CACHED_CALLS)
+def _prepare_pass(name: str, target: Target | None, device: torch.device, *arguments: Any) -> Callable[[Tensors], None]:
+    """`name` is a function of both `cpu` and `passes`."""
+    if target is None:
+        return functools.partial(getattr(cpu, name), *arguments)
+    from .backends import passes
+
+    return _program(getattr(passes, name)(target, *arguments), target, device)
+
+
+def _run_pass(name: str, tensors: Tensors, size: int, *arguments: Any) -> None:
+    if size:
+        device = next(iter(tensors.values())).device
+        _prepare_pass(name, backends.target_for(device), device, *arguments)(tensors)
+
+
+def _matrix(name: str, tensor: torch.Tensor) -> Operand:
+    return problem.operand(name, checks.info(tensor))
+
+
+def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """(..., K) as a matrix: a view, unless the leading dimensions' strides forbid one."""
+    tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return tensor.reshape(problem.rows_of(tensor.shape), tensor.shape[-1])
+
+
+def quantize_outputs(x: torch.Tensor, shuffle: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    checks.dtype("x's dtype", x.dtype, checks.FLOATS)
+    checks.rank("x", x.shape, "(..., K)", 1)
+    *leading, k = x.shape
+    checks.whole_blocks("x", x.shape, k)
+    scales = shuffled_scales_shape(problem.rows_of(x.shape), k // BLOCK) if shuffle else (*leading, k // BLOCK)
+    return x.new_empty((*leading, k // 2), dtype=torch.uint8), x.new_empty(scales, dtype=torch.uint8)
+
+
+def quantize(x: torch.Tensor, rounding: str, shuffle: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    data, scales = quantize_outputs(x, shuffle)
+    rows = _as_rows(x)
+    tensors = {"x": rows, "x_data": _as_rows(data), "x_scales": _as_rows(scales)}
+    _run_pass("quantize", tensors, x.numel(), _matrix("x", rows), *rows.shape, rounding, shuffle)
+    return data, scales
+
+
+def dequantize_output(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    checks.packed_pair(data, scales)
+    return data.new_empty((*data.shape[:-1], 2 * data.shape[-1]), dtype=dtype)
+
+
+def dequantize(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    y = dequantize_output(data, scales, dtype)
+    tensors = {"x": _as_rows(data), "x_scales": _as_rows(scales), "y": _as_rows(y)}
+    operands = _matrix("x", tensors["x"]), _matrix("x_scales", tensors["x_scales"])
+    _run_pass("dequantize", tensors, y.numel(), *operands, *tensors["y"].shape)
+    return y
+
+
+def reduce_shape(partials: torch.Tensor) -> tuple[int, int]:
+    checks.rank("partials", partials.shape, "(splits, M, N), or a finished (M, N)", 2, 3)
+    checks.dtype("partials' dtype", partials.dtype, checks.FLOATS)
+    return partials.shape[-2], partials.shape[-1]
+
+
+def reduce(
+    partials: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    dtype: torch.dtype,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    shape = reduce_shape(partials)
+    tensors = {"partials": partials if partials.dim() == 3 else partials[None], "bias": bias, "out": out}
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    views = {name: checks.info(tensor) for name, tensor in given.items()}
+    checks.same_device({name: view.device for name, view in views.items()})
+    if out is not None and out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
+    finish: Epilogue = problem.epilogue(shape, dtype, "out", views.get("out"), views.get("bias"))
+    if out is None:
+        out = partials.new_empty(shape, dtype=dtype)
+    else:
+        out_bytes = overlap.byte_extent(views.pop("out"))
+        for name, view in views.items():
+            overlap.check_apart("out", out, out_bytes, name, given[name], overlap.byte_extent(view))
+    source = views["partials"]
+    stack = problem.operand("partials", source, Layout(*source.strides[1:]))  # type: ignore[arg-type]
+    arguments = stack, source.strides[0], *source.shape, finish._replace(activation=activation)
+    _run_pass("reduce", given | {"y": out}, out.numel(), *arguments)
+    return out

@@ -1,0 +1,1 @@
+"""The Triton kernels. Nothing here imports torch or knows about devices."""

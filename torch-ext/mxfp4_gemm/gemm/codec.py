@@ -1,0 +1,76 @@
+"""MXFP4 in portable arithmetic, on tiles in registers. It gives the bytes and values of `format.py`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _bits(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scale_value(scale: tl.tensor) -> tl.tensor:
+    """An E8M0 byte as fp32. Byte 0 is a subnormal, and 255 is NaN."""
+    scale = scale.to(tl.int32)
+    return _float((scale << 23) | tl.where((scale == 0) | (scale == 255), 0x400000, 0))
+
+
+@triton.jit
+def block_scale(blocks: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
+    """The scale bytes, as int32 (rows, blocks, 1), of fp32 `blocks` (rows, blocks, 32)."""
+    # As integers, magnitudes keep their order and NaN is the largest, so the maximum can't lose it.
+    largest = tl.max(_bits(blocks) & 0x7FFFFFFF, axis=2, keep_dims=True)
+    return tl.where(largest >= 0x7F800000, 255, tl.maximum(((largest + CARRY) >> 23) - 2, 0))
+
+
+@triton.jit
+def _round(blocks: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each magnitude over its scale, rounded to E2M1, as `total - magic`.
+
+    `magic` is a power of two whose last place is E2M1's spacing there, so the addition rounds, ties to even.
+    """
+    magnitude = tl.minimum(tl.abs(blocks) * _float((254 - scale) << 23), 6.0)
+    magic = _float(tl.maximum(_bits(magnitude) & 0x7F800000, 127 << 23) + (22 << 23))
+    return magnitude + magic, magic
+
+
+@triton.jit
+def encode(blocks: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The nibbles, as int32."""
+    total, magic = _round(blocks, scale)
+    # The sum's last bits count spacings, and each doubling of the spacing skips two codes.
+    code = _bits(total) - _bits(magic) + ((_bits(magic) >> 22) - 2 * (127 + 22))
+    return tl.where(scale == 255, 0, code | (_bits(blocks) >> 28) & 8)
+
+
+@triton.jit
+def round_trip(blocks: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """What `encode` and then `decode` would give."""
+    total, magic = _round(blocks, scale)
+    return _float(_bits(total - magic) | _bits(blocks) & -0x80000000) * scale_value(scale)
+
+
+@triton.jit
+def decode(data: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Bytes (rows, K/2) and scales (rows, K/32) as fp32 (rows, K)."""
+    rows: tl.constexpr = data.shape[0]
+    blocks: tl.constexpr = scales.shape[1]
+    data = data.to(tl.uint16)
+    nibbles = tl.join(data & 15, data >> 4).reshape(rows, blocks, 32)
+    # With its exponent and mantissa at the foot of an fp16's, a nibble reads as its value times 2^-14.
+    small = (((nibbles & 7) << 9) | ((nibbles & 8) << 12)).to(tl.float16, bitcast=True)
+    return (small.to(tl.float32) * 16384.0 * scale_value(scales)[:, :, None]).reshape(rows, blocks * 32)
+
+
+@triton.jit
+def split_half(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """fp16 as the exact sum of two bf16. Weights can't be narrowed to fp16 instead: their scales span bf16's range."""
+    x = x.to(tl.float32)
+    high = _float(_bits(x) & -0x10000)
+    return high.to(tl.bfloat16), tl.where(tl.abs(x) < float("inf"), x - high, 0.0).to(tl.bfloat16)

@@ -1,0 +1,55 @@
+"""One program multiplies BLOCK_M rows of x by BLOCK_N rows of the weights, over one split's SPAN of K.
+
+It decodes the weights to bf16 in plain Triton. x arrives as floats: W4A4 has rounded it in an earlier pass.
+"""
+
+import triton
+import triton.language as tl
+
+from .addresses import data_offsets, element, grouped_tile, scale_offsets
+from .codec import decode, split_half
+from .epilogue import finish
+
+
+@triton.jit(do_not_specialize=["m"])
+def portable_kernel(
+    x: tl.tuple,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    y: tl.tuple,
+    bias: tl.tuple,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    W: tl.constexpr,
+    W_SCALES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tile_m, tile_n = grouped_tile(tl.program_id(0), tl.cdiv(m, BLOCK_M), (N + BLOCK_N - 1) // BLOCK_N, 8)
+    split = tl.program_id(1).to(tl.int64)
+    rows = (tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    features = tile_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_rows = features[:, None]
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    first = split * (SPAN // BLOCK_K)
+    for step in range(first, tl.minimum(first + SPAN // BLOCK_K, (K + BLOCK_K - 1) // BLOCK_K)):
+        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        pairs = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+        blocks = step * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)[None, :]
+        values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
+        data = tl.load(w + data_offsets(w_rows, pairs, W), mask=(w_rows < N) & (pairs < K // 2), other=0)
+        scale_pointers = w_scales + scale_offsets(w_rows, blocks, W_SCALES)
+        scales = tl.load(scale_pointers, mask=(w_rows < N) & (blocks < K // 32), other=127)
+        weights = decode(data, scales).to(tl.bfloat16).T
+        if values.dtype == tl.float16:
+            values, remainder = split_half(values)
+            total = tl.dot(remainder, weights, total)
+        total = tl.dot(values, weights, total)
+    outputs = features[None, :]
+    finish(total, split * m + rows, outputs, (rows < m) & (outputs < N), y, bias, alpha, beta, ACTIVATION)

@@ -1,0 +1,38 @@
+"""One program sums a (BLOCK_M, BLOCK_N) tile of the split-K partials, in split order, and finishes it."""
+
+import triton
+import triton.language as tl
+
+from .addresses import element
+from .epilogue import finish
+from .overlap import begin_pass
+
+
+@triton.jit(do_not_specialize=["m"])
+def reduce_kernel(
+    partials: tl.tuple,
+    split_stride: tl.tensor,
+    y: tl.tuple,
+    bias: tl.tuple,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    rows = ((tl.program_id(0) // TILES_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    columns = ((tl.program_id(0) % TILES_N).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    inside = (rows < m) & (columns < N)
+    pointers = element(partials, rows, columns)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    begin_pass(OVERLAP)
+    # Unrolled, so that the loads are in flight together.
+    for _ in tl.range(SPLITS, loop_unroll_factor=min(max(SPLITS, 1), 16)):
+        total += tl.load(pointers, mask=inside).to(tl.float32)
+        pointers += split_stride
+    finish(total, rows, columns, inside, y, bias, alpha, beta, ACTIVATION)

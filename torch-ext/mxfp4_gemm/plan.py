@@ -1,0 +1,58 @@
+"""A plan is data: the buffers that a call allocates and the Triton launches that fill them. It touches no device."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .problem import Operand
+
+
+class Target(NamedTuple):
+    backend: str  # a module of `backends`
+    arch: str  # "sm_90", "gfx950"
+    units: int  # streaming multiprocessors or compute units
+
+
+class Pointer(NamedTuple):
+    """Stands for the call's tensor, or the plan's buffer, of this name."""
+
+    name: str
+
+
+class Strided(NamedTuple):
+    """A kernel argument: a matrix whose strides are not compiled in, because they may follow M."""
+
+    pointer: Any
+    row_stride: int
+    column_stride: int
+
+
+class Buffer(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: dict[str, Any]  # every parameter of the kernel, by name
+    options: dict[str, Any]  # for the compiler: num_warps and the like
+
+
+class Plan(NamedTuple):
+    launches: tuple[Launch, ...]
+    buffers: tuple[Buffer, ...] = ()
+    result: str = "y"  # or "partials", which leaves y untouched
+
+
+def strided(matrix: Operand | None) -> Strided | None:
+    if matrix is None:
+        return None
+    return Strided(Pointer(matrix.name), matrix.layout.row_stride, matrix.layout.column_stride)
+
+
+def chain(*plans: Plan) -> Plan:
+    """One plan after another."""
+    launches = tuple(launch for plan in plans for launch in plan.launches)
+    return Plan(launches, tuple(buffer for plan in plans for buffer in plan.buffers), plans[-1].result)
