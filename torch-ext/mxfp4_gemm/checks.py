@@ -21,7 +21,7 @@ class Info(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    aligned: bool  # starts on a 16-byte boundary
+    skew: int  # bytes from a 16-byte boundary to its start
 
     @property
     def extent(self) -> int:
@@ -35,7 +35,7 @@ def fields(value: torch.Tensor | None) -> tuple[Any, ...] | None:
     """An `Info` as a bare tuple, which is quicker to make on every call."""
     if value is None:
         return None
-    return value.shape, value.stride(), value.dtype, value.device, not value.data_ptr() & 15
+    return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
 
 
 def info(value: torch.Tensor) -> Info:

@@ -68,8 +68,12 @@ class Operand(NamedTuple):
     name: str  # the tensor's key when a plan is run
     dtype: torch.dtype
     layout: Layout
-    aligned: bool  # starts on a 16-byte boundary
+    skew: int  # bytes from a 16-byte boundary to its start
     extent: int  # elements from its first to its last
+
+    @property
+    def aligned(self) -> bool:
+        return not self.skew
 
 
 class Epilogue(NamedTuple):
@@ -111,12 +115,12 @@ def forced_span(k: int, codes: tuple[int, ...]) -> int | None:
 
 def dense(name: str, dtype: torch.dtype, rows: int, columns: int) -> Operand:
     """A row-major matrix that the call allocates."""
-    return Operand(name, dtype, Layout(columns, 1), True, rows * columns)
+    return Operand(name, dtype, Layout(columns, 1), 0, rows * columns)
 
 
 def operand(name: str, view: Info, layout: Layout | None = None) -> Operand:
     dtype = torch.uint8 if view.dtype.itemsize == 1 else view.dtype
-    return Operand(name, dtype, layout or Layout(view.strides[-2], view.strides[-1]), view.aligned, view.extent)
+    return Operand(name, dtype, layout or Layout(view.strides[-2], view.strides[-1]), view.skew, view.extent)
 
 
 def _shuffled(name: str, view: Info, rows_per_group: int) -> Operand:

@@ -55,7 +55,7 @@ def example(mode: str, layout: str, m: int, n: int, k: int) -> Problem:
     """The problem that dense bf16 operands of this size make."""
 
     def view(rows: int, columns: int, dtype: torch.dtype = torch.uint8) -> Info:
-        return Info((rows, columns), (columns, 1), dtype, torch.device("cpu"), True)
+        return Info((rows, columns), (columns, 1), dtype, torch.device("cpu"), 0)
 
     def scales(rows: int, shuffled: bool) -> Info:
         padded_rows, columns = shuffled_scales_shape(rows, k // BLOCK)
