@@ -1,7 +1,7 @@
 # Every target sets up what it needs in $(VENV), using the torch of `python3` where there is one.
 #   PYTHON=path   use this interpreter as it is, and install nothing
 #   PINNED=1      install the pinned torch and Triton even where `python3` has its own
-#   ARGS=...      options for the command that the target runs (`validate` takes none)
+#   ARGS=...      options for the command that `test`, `bench` or `tune` runs
 
 VENV := .venv-make
 
@@ -19,7 +19,7 @@ PARALLEL = $$($(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses aut
 
 demo:
 	$(SETUP) demo
-	$(PYTHON) examples/demo.py $(ARGS)
+	$(PYTHON) examples/demo.py
 
 test:
 	$(SETUP) test

@@ -29,6 +29,7 @@ GROUPS = {
         "pytest-xdist",
         "safetensors",
         "setuptools>=77",
+        "tabulate",
         "torchao",
     ],
     "lint": ["mypy==2.5.0", "ruff==0.17.8"],
