@@ -9,6 +9,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 IN_CHECKOUT = (TESTS.parent / "tools" / "build.py").exists()
+KERNELS_CI = TESTS / "release" / "test_kernels_ci.py"
 
 if IN_CHECKOUT:
     import build
@@ -28,6 +29,6 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path):
-    if not IN_CHECKOUT and collection_path.is_file() and collection_path.name != "test_kernels_ci.py":
+    if not IN_CHECKOUT and not KERNELS_CI.is_relative_to(collection_path):
         return True
     return None
