@@ -20,15 +20,25 @@ WEIGHTS = [
 ]
 
 
+def download(repo: str, file: str) -> str:
+    """Return the path of a file from the hub, fetching it unless it is cached."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(repo, file), str):
+        return cached
+    # With no network this raises at once, where the download would go on retrying.
+    get_hf_file_metadata(hf_hub_url(repo, file))
+    return hf_hub_download(repo, file)
+
+
 def fetch_weight() -> tuple[str, torch.Tensor]:
     """Return a description and an (N, K) matrix: the first model's that can be had, or else a random one."""
     for repo, name, transposed in WEIGHTS:
         print(f"Fetching {repo} ...", flush=True)
         try:
-            from huggingface_hub import hf_hub_download
             from safetensors import safe_open
 
-            with safe_open(hf_hub_download(repo, "model.safetensors"), framework="pt") as checkpoint:
+            with safe_open(download(repo, "model.safetensors"), framework="pt") as checkpoint:
                 weight = checkpoint.get_tensor(name)
         except Exception as error:  # Each HTTP client that huggingface_hub has used raises errors of its own.
             print(f"  not available ({type(error).__name__})")
