@@ -20,7 +20,7 @@ from ..plan import Plan, Target
 from ..problem import Problem
 from . import tuning
 
-_SPECIALISED = {"sm_90": "hopper"}
+_SPECIALISED = {"sm_90": "hopper", "gfx950": "cdna4"}
 
 
 def target_of(arch: str, units: int) -> Target:

@@ -39,11 +39,15 @@ def quantize(target: Target, x: Operand, m: int, k: int, rounding: str, shuffle:
     """x into the dense tensors "x_data" and "x_scales"."""
     rows, columns = shuffled_scales_shape(m, k // BLOCK) if shuffle else (m, k // BLOCK)
     block_m, block_k, warps = _tile(target, rows, columns * BLOCK, BLOCK)
+    if cdna4 := target.backend == "cdna4":
+        # Waves are twice as wide, and a lane converts eight values. 32 rows by 256 are one run of shuffled scales.
+        elements, block_k = 2 * block_m * block_k, min(block_k, 256) if shuffle else block_k
+        block_m = elements // block_k
     return _launch(
         quantize_kernel, target, cdiv(rows, block_m) * cdiv(columns * BLOCK, block_k), warps,
         x=strided(x), data=Pointer("x_data"), scales=Pointer("x_scales"), m=m, K=k, CARRY=ROUNDING_CARRY[rounding],
         SCALES=Layout(columns * SCALE_GROUP, 1, True) if shuffle else Layout(columns, 1),
-        BLOCK_M=block_m, BLOCK_K=block_k,
+        BLOCK_M=block_m, BLOCK_K=block_k, HARDWARE_CONVERT=cdna4,
     )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .addresses import element, scale_offsets
+from .cdna4_convert import quantize_tile
 from .codec import block_scale, encode
 from .overlap import begin_pass
 
@@ -19,6 +20,7 @@ def quantize_kernel(
     SCALES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    HARDWARE_CONVERT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # The grid also covers the padding of shuffled scales: rows to a multiple of 256, and blocks to one of 8.
@@ -29,11 +31,15 @@ def quantize_kernel(
     columns = start + tl.arange(0, BLOCK_K)[None, :]
     begin_pass(OVERLAP)
     values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
-    values = values.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 32, 32)
-    scale = block_scale(values, CARRY)
-    even, odd = tl.split(encode(values, scale).reshape(BLOCK_M, BLOCK_K // 2, 2))
+    if HARDWARE_CONVERT:
+        packed, scale = quantize_tile(values, CARRY, True)
+    else:
+        values = values.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 32, 32)
+        scale = block_scale(values, CARRY)
+        even, odd = tl.split(encode(values, scale).reshape(BLOCK_M, BLOCK_K // 2, 2))
+        packed = (even | odd << 4).to(tl.uint8)
     pairs = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-    tl.store(data + rows * (K // 2) + pairs, (even | odd << 4).to(tl.uint8), mask=(rows < m) & (pairs < K // 2))
+    tl.store(data + rows * (K // 2) + pairs, packed, mask=(rows < m) & (pairs < K // 2))
 
     blocks = start // 32 + tl.arange(0, BLOCK_K // 32)[None, :]
     scale = scale.reshape(BLOCK_M, BLOCK_K // 32)
