@@ -70,7 +70,7 @@ _HINTS = {
 }
 # The heuristic's tiles, by how x reaches the loop.
 _TILES = {
-    "fused": ((4, 64, 512), (4, 128, 512), (8, 64, 512), (8, 128, 512), (16, 128, 512), (16, 256, 512), (32, 128, 512)),
+    "fused": ((4, 64, 512), (4, 128, 512), (8, 64, 512), (8, 128, 512), (16, 128, 512), (16, 256, 256), (32, 128, 512)),
     "packed": (
         (16, 64, 512), (16, 128, 512), (32, 64, 512), (32, 128, 512), (64, 64, 512), (64, 128, 512),
         (128, 128, 256), (128, 256, 256), (256, 256, 256),
@@ -135,12 +135,18 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     return None
 
 
+def _grid(config: Config, problem: Problem) -> tuple[int, int]:
+    """The steps of each program's loop, and the programs for the largest M of the bucket."""
+    span = passes.span_of(problem, config.splits, config.block_k)
+    tiles = cdiv(bucket(problem.m), config.block_m) * cdiv(problem.n, config.block_n)
+    return span // config.block_k, tiles * cdiv(problem.k, span)
+
+
 def _cycles(config: Config, problem: Problem, target: Target) -> float:
     """An estimate of the call's time. A step takes the longest of its loads, its arithmetic and a load's latency."""
     m, source = bucket(problem.m), _source(config, problem)
-    span = passes.span_of(problem, config.splits, config.block_k)
-    splits = cdiv(problem.k, span)
-    per_unit = cdiv(cdiv(m, config.block_m) * cdiv(problem.n, config.block_n) * splits, target.units)
+    steps, programs = _grid(config, problem)
+    splits, per_unit = cdiv(problem.k, steps * config.block_k), cdiv(programs, target.units)
     arithmetic = max(config.block_m, 16) * config.block_n / _FP4_PRODUCTS_PER_CYCLE
     if source == "fused":
         arithmetic += config.block_m * _QUANTIZE_CYCLES
@@ -149,7 +155,7 @@ def _cycles(config: Config, problem: Problem, target: Target) -> float:
     loads = sum(_step_bytes(config, problem)) / _BYTES_PER_CYCLE
     longer, shorter = sorted((loads, arithmetic * config.block_k), reverse=True)
     # Loads and arithmetic overlap, but never entirely.
-    cycles = span // config.block_k * (max(per_unit * longer, _LATENCY_CYCLES) + per_unit * shorter / 4)
+    cycles = steps * (max(per_unit * longer, _LATENCY_CYCLES) + per_unit * shorter / 4)
     chip = _BYTES_PER_CYCLE * target.units
     if config.two_pass:
         cycles += _LAUNCH_CYCLES + 3 * m * problem.k / chip
@@ -176,7 +182,11 @@ def _ranked(problem: Problem, target: Target) -> list[Config]:
 
 
 def default_config(problem: Problem, target: Target) -> Config:
-    return _ranked(problem, target)[0]
+    config = _ranked(problem, target)[0]
+    steps, programs = _grid(config, problem)
+    # A program with a compute unit to itself has no neighbour to hide latency behind, but has all the registers.
+    deeper = config._replace(stages=3, waves_per_eu=1)
+    return deeper if steps > 1 and programs <= target.units and not why_illegal(deeper, problem, target) else config
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Config]:
@@ -235,7 +245,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     def main(splits: int, epilogue: Epilogue) -> Launch:
         # A grid that has a compute unit for every program anyway is made as high as M's bucket, and compiled in.
         column_tiles, most_rows = cdiv(n, config.block_n), cdiv(bucket(m), config.block_m)
-        row_tiles = most_rows if most_rows <= 2 or most_rows * column_tiles * splits <= target.units else 0
+        row_tiles = most_rows if most_rows <= 2 or _grid(config, problem)[1] <= target.units else 0
         operands = x, x_scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias
         arguments = dict(
             w=Pointer("w"), w_scales=Pointer("w_scales"), x=strided(x), m=m, x_scales=strided(x_scales),
