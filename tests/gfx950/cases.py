@@ -1,6 +1,8 @@
 """Operands for the interpreter's tests, laid out by the oracle, and the public call that takes them."""
 
+import pytest
 import torch
+import triton
 
 import mxfp4_gemm
 import oracle
@@ -103,3 +105,9 @@ def far_apart(tensor):
 def _untouched(size):
     """Not by torch.empty, which fills its result while the interpreter is in use."""
     return torch.zeros(0, dtype=torch.uint8).set_(torch.UntypedStorage(size))
+
+
+# Registers and instruction counts change with the compiler, so tests of them hold for one version.
+pinned_triton = pytest.mark.skipif(
+    not triton.__version__.startswith("3.9."), reason="the figures hold for the pinned Triton, 3.9"
+)

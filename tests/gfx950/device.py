@@ -12,7 +12,6 @@ from mxfp4_gemm import launch
 
 from . import machine
 
-TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")  # those whose output the interpreter has been run on
 TARGET = offline.target_named("gfx950")
 
 

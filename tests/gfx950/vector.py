@@ -51,6 +51,11 @@ def _median(a, b, c):
     return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
 
 
+def _float_median(a, b, c):
+    median = _median(a, b, c)
+    return np.where(np.isnan(median), np.fmin(np.fmin(a, b), c), median)
+
+
 def _shift_left(count, a):
     return a << shift_count(a, count)
 
@@ -91,6 +96,12 @@ def _multiply_add_64(kind):
         waves.set_mask(carry_out, np.broadcast_to(LANE % 3 == 0, waves.active.shape))
 
     return Opcode(run)
+
+
+def _division_scale(waves, instruction):
+    destination, was_scaled, operand, _, _ = instruction.operands
+    waves.set_vector(destination, source(waves, operand, TYPES["f32"]))
+    waves.set_mask(was_scaled, np.zeros_like(waves.active))
 
 
 def _move_pair(waves, instruction):
@@ -153,6 +164,7 @@ OPCODES |= {
     "v_mul_lo_u16": alu("u16 u16 u16", operator.mul),
     "v_mad_legacy_u16": alu("u16 u16 u16 u16", lambda a, b, c: a * b + c),
     "v_pk_add_u16": packed("u16", operator.add),
+    "v_pk_mul_lo_u16": packed("u16", operator.mul),
     "v_pk_sub_i16": packed("i16", operator.sub),
     "v_pk_lshlrev_b16": packed("u16", _shift_left),
     "v_pk_lshrrev_b16": packed("u16", _shift_right),
@@ -171,11 +183,16 @@ OPCODES |= {
     "v_min_f32": alu("f32 f32 f32", np.fmin),
     "v_max_f32": alu("f32 f32 f32", np.fmax),
     "v_max3_f32": alu("f32 f32 f32 f32", _fold(np.fmax)),
+    "v_med3_f32": alu("f32 f32 f32 f32", _float_median),
     "v_minimum3_f32": alu("f32 f32 f32 f32", _fold(np.minimum)),
     "v_maximum3_f32": alu("f32 f32 f32 f32", _fold(np.maximum)),
     "v_ldexp_f32": alu("f32 f32 i32", np.ldexp),
     "v_rndne_f32": alu("f32 f32", np.rint),
     "v_trunc_f32": alu("f32 f32", np.trunc),
+    # These three occur only in the compiler's sequence for a correctly rounded division, and are modelled as a whole.
+    "v_div_scale_f32": Opcode(_division_scale),
+    "v_div_fmas_f32": alu("f32 f32 f32 f32", _fused_multiply_add),
+    "v_div_fixup_f32": alu("f32 f32 f32 f32", lambda estimate, divisor, dividend: dividend / divisor),
     # The hardware's are within one unit in the last place.
     "v_rcp_f32": alu("f32 f32", np.reciprocal),
     "v_rcp_iflag_f32": alu("f32 f32", np.reciprocal),
