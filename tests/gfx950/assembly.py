@@ -59,7 +59,7 @@ class Program:
 
 
 def parse(text):
-    if "#ASMSTART" in text:
+    if re.search(r"#ASMSTART(?!\s*;;#ASMEND)", text):
         raise Unsupported("inline assembly: the compiler pads no hazards inside it, and wait states are not modelled")
     instructions, labels = [], {}
     for line in text[: text.index(".Lfunc_end0:")].splitlines():

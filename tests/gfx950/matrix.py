@@ -6,7 +6,7 @@ For a tile of `side` rows, lane l of either operand holds row l % side and the (
 import numpy as np
 
 from .convert import FP4, from_bf16
-from .errors import Unsupported
+from .errors import Fault, Unsupported
 from .waves import TYPES, Opcode
 
 _FP4_PAIRS = np.stack([np.tile(FP4, 16), np.repeat(FP4, 16)], axis=1)  # by byte: the low nibble, then the high
@@ -16,6 +16,8 @@ _FP4_FORMAT = 4
 
 def _accumulate(waves, instruction, side, a, b):
     """`a` and `b` are (wave, lane, element)."""
+    if not waves.active.all():
+        raise Fault("a matrix instruction reads all lanes, but some are inactive")
     destination, _, _, addend = instruction.operands[:4]
     count, runs = len(waves), 64 // side
     a, b = (each.reshape(count, runs, side, -1).transpose(0, 2, 1, 3).reshape(count, side, -1) for each in (a, b))

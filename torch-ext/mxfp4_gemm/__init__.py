@@ -16,8 +16,11 @@ from .aiter_api import (
     shuffle_weight,
 )
 from .api import dequantize, preshuffle, quantize, splitk_reduce
+from .serving import matmul, warmup
+from .weight import Weight, prepare_weight
 
 __all__ = [
+    "Weight",
     "dequantize",
     "dynamic_mxfp4_quant",
     "e8m0_shuffle",
@@ -28,8 +31,11 @@ __all__ = [
     "gemm_afp4wfp4_pre_quant",
     "gemm_afp4wfp4_preshuffle",
     "gemm_afp4wfp4_preshuffled_weight_scales",
+    "matmul",
+    "prepare_weight",
     "preshuffle",
     "quantize",
     "shuffle_weight",
     "splitk_reduce",
+    "warmup",
 ]

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from ._ops import add_op_namespace_prefix
 
-_MESSAGE = "mxfp4_gemm's GEMM functions and splitk_reduce have no gradient: detach their inputs or use torch.no_grad()"
+_MESSAGE = "this call of mxfp4_gemm has no gradient: only matmul without out has one, in reverse mode"
 
 
 def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
@@ -59,5 +59,5 @@ def refuse_backward(result: torch.Tensor, *sources: torch.Tensor | None) -> torc
     """Ties `result`, computed from detached `sources`, to those that want a gradient."""
     for source in sources:
         if needs_gradient((source,)):
-            result[:0].add_(_tripwire(source))  # an empty slice: it joins the history and writes nothing
+            result[..., :0].add_(_tripwire(source))  # an empty slice: it joins the history and writes nothing
     return result

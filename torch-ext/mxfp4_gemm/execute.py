@@ -16,36 +16,45 @@ from .checks import Info, fields
 from .format import BLOCK
 from .layouts import shuffled_scales_shape
 from .plan import Plan, Target
-from .problem import Epilogue, Layout, Operand, Options
+from .problem import Epilogue, Layout, MatmulOptions, Operand, Options, Problem
 
 Tensors = dict[str, torch.Tensor]
+Runner = Callable[[Tensors], None]
 _CACHED_CALLS = 4096
 
 
-def _program(plan: Plan, target: Target, device: torch.device) -> Callable[[Tensors], None]:
+def _program(plan: Plan, target: Target, device: torch.device) -> Runner:
     from .launch import Program  # needs Triton, which a CPU may lack
 
     return Program(plan, target, device)
 
 
 class _Gemm(NamedTuple):
-    run: Callable[[Tensors], None]
+    run: Runner
     result: str
     shape: tuple[int, int]
     y_bytes: int
     inputs: tuple[tuple[str, str, int], ...]  # key, the caller's name for it, byte extent
 
 
-@functools.lru_cache(_CACHED_CALLS)
-def _prepare_gemm(target: Target | None, table: str | None, options: Options, *operands: Any) -> _Gemm:
-    views: list[Any] = [None if item is None else Info(*item) for item in operands]
-    task = problem.describe(options, *views)
+def _views(operands: tuple[Any, ...]) -> list[Any]:
+    return [None if item is None else Info(*item) for item in operands]
+
+
+def _runner(task: Problem, target: Target | None, table: str | None, device: torch.device) -> tuple[Runner, str]:
+    """What computes `task`, and the name of the tensor that it leaves the result in."""
     overrides = tuning.load(table) if table else {}
     if target is None or not (task.m and task.n and task.k):
-        run, result = functools.partial(cpu.gemm, task), cpu.result_of(task)
-    else:
-        plan = backends.plan_gemm(task, target, overrides)
-        run, result = _program(plan, target, views[0].device), plan.result  # type: ignore[assignment]
+        return functools.partial(cpu.gemm, task), cpu.result_of(task)
+    plan = backends.plan_gemm(task, target, overrides)
+    return _program(plan, target, device), plan.result
+
+
+@functools.lru_cache(_CACHED_CALLS)
+def _prepare_gemm(target: Target | None, table: str | None, options: Options, *operands: Any) -> _Gemm:
+    views = _views(operands)
+    task = problem.describe(options, *views)
+    run, result = _runner(task, target, table, views[0].device)
     names = (*problem.FORMS[options.form].names, "bias")
     named = zip(("x", "x_scales", "w", "w_scales", "bias"), names, views, strict=False)
     inputs = tuple((key, name, overlap.byte_extent(view)) for key, name, view in named if view is not None)
@@ -77,7 +86,57 @@ def gemm(
 
 
 @functools.lru_cache(_CACHED_CALLS)
-def _prepare_pass(name: str, target: Target | None, device: torch.device, *arguments: Any) -> Callable[[Tensors], None]:
+def _prepare_matmul(target: Target | None, table: str | None, options: MatmulOptions, *operands: Any) -> Runner:
+    views = _views(operands)
+    return _runner(problem.describe_matmul(options, *views), target, table, views[0].device)[0]
+
+
+def _check_out(out: torch.Tensor, shape: tuple[int, ...], inputs: dict[str, torch.Tensor | None]) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
+    size = overlap.byte_extent(checks.info(out))
+    for name, tensor in inputs.items():
+        if tensor is not None:
+            overlap.check_apart("out", out, size, name, tensor, overlap.byte_extent(checks.info(tensor)))
+
+
+def matmul(
+    options: MatmulOptions,
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    _, n, k = options.facts[:3]
+    sizes, device = x.shape, x.device
+    if not sizes or sizes[-1] != k:
+        raise ValueError(f"x has shape {tuple(sizes)}; expected (..., {k}), as the weight is {(n, k)}")
+    shape, rows, given = (*sizes[:-1], n), x, out
+    if out is not None:
+        _check_out(out, shape, {"x": x, "bias": bias})
+    if len(sizes) != 2:
+        if bias is not None and problem.rows_of(bias.shape) != 1:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({n},), as x is not a matrix")
+        rows = _as_rows(x)
+        if out is not None:
+            overlap.check_distinct("out", checks.info(out))
+            given = _as_rows(out)
+    run = _prepare_matmul(
+        backends.target_for(device), os.environ.get(tuning.VARIABLE), options,
+        fields(rows), fields(data), fields(scales), fields(bias), fields(given),
+    )  # fmt: skip
+    if out is None:
+        out = torch.empty(shape, dtype=options.dtype, device=device)
+        given = out if rows is x else out.view(rows.shape[0], n)
+    run({"x": rows, "w": data, "w_scales": scales, "bias": bias, "y": given})  # type: ignore[dict-item]
+    if given is not out and given is not None and given.data_ptr() != out.data_ptr():
+        out.copy_(given.view(shape))  # its strides allow no view as a matrix
+    return out
+
+
+@functools.lru_cache(_CACHED_CALLS)
+def _prepare_pass(name: str, target: Target | None, device: torch.device, *arguments: Any) -> Runner:
     """`name` is a function of both `cpu` and `passes`."""
     if target is None:
         return functools.partial(getattr(cpu, name), *arguments)
@@ -98,7 +157,8 @@ def _matrix(name: str, tensor: torch.Tensor) -> Operand:
 
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """(..., K) as a matrix: a view, unless the leading dimensions' strides forbid one."""
-    tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    if tensor.dtype in (*checks.DATA, *checks.SCALES):
+        tensor = tensor.view(torch.uint8)
     return tensor.reshape(problem.rows_of(tensor.shape), tensor.shape[-1])
 
 
@@ -150,15 +210,11 @@ def reduce(
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     views = {name: checks.info(tensor) for name, tensor in given.items()}
     checks.same_device({name: view.device for name, view in views.items()})
-    if out is not None and out.shape != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
+    if out is not None:
+        _check_out(out, shape, {"partials": partials, "bias": bias})
     finish: Epilogue = problem.epilogue(shape, dtype, "out", views.get("out"), views.get("bias"))
     if out is None:
         out = partials.new_empty(shape, dtype=dtype)
-    else:
-        out_bytes = overlap.byte_extent(views.pop("out"))
-        for name, view in views.items():
-            overlap.check_apart("out", out, out_bytes, name, given[name], overlap.byte_extent(view))
     source = views["partials"]
     stack = problem.operand("partials", source, Layout(*source.strides[1:]))  # type: ignore[arg-type]
     arguments = stack, source.strides[0], *source.shape, finish._replace(activation=activation)

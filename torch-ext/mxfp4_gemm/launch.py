@@ -1,11 +1,14 @@
 """Runs a plan on a device's current stream."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 
-from .plan import Launch, Plan, Pointer, Strided, Target
+from .checks import DATA, SCALES
+from .plan import Launch, Plan, Pointer, ScaledMatmul, Strided, Target
 
 # Calling a compiled kernel directly saves most of a launch's host time, but leans on Triton's internals.
 # It is done only for the Triton versions and architectures on which it has run.
@@ -13,14 +16,14 @@ _DIRECT = {("3.6", "sm_90")}
 
 
 def bind(launch: Launch, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """The launch's arguments with tensors in place of pointers. Kernels take every one-byte type as uint8."""
+    """The launch's arguments with tensors in place of pointers. Kernels take MXFP4 data and scales as uint8."""
 
     def resolve(value: Any) -> Any:
         if isinstance(value, Strided):
             return value._replace(pointer=resolve(value.pointer))
         if isinstance(value, Pointer):
             tensor = tensors[value.name]
-            return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+            return tensor.view(torch.uint8) if tensor.dtype in (*DATA, *SCALES) else tensor
         return value
 
     return {name: resolve(value) for name, value in launch.arguments.items()}
@@ -29,6 +32,12 @@ def bind(launch: Launch, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
 def start(launch: Launch, tensors: dict[str, torch.Tensor]) -> Any:
     """Launches through Triton's own dispatch, which compiles on first use. Returns the compiled kernel."""
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
+
+
+def _multiply(step: ScaledMatmul, tensors: dict[str, torch.Tensor], stream: int | None = None) -> None:
+    x, w, x_factors, w_factors = (tensors[name] for name in step)
+    y = tensors["y"]
+    torch._scaled_mm(x, w.T, x_factors, w_factors, out_dtype=y.dtype, use_fast_accum=False, out=y)
 
 
 class _DirectLaunch:
@@ -62,7 +71,7 @@ class Program:
         self.result = plan.result
         self.device = device
         self._may_go_direct = device.type == "cuda" and (triton.__version__.rpartition(".")[0], target.arch) in _DIRECT
-        self._direct: list[_DirectLaunch] = []
+        self._direct: list[Callable[[dict[str, torch.Tensor], int], None]] = []
 
     def __call__(self, tensors: dict[str, torch.Tensor]) -> None:
         """Adds the plan's buffers to `tensors` and launches its kernels."""
@@ -78,7 +87,13 @@ class Program:
             for direct in self._direct:
                 direct(tensors, stream)
             return None
-        compiled = [start(launch, tensors) for launch in self.plan.launches]
-        if self._may_go_direct and None not in compiled:
-            self._direct = [_DirectLaunch(*pair) for pair in zip(self.plan.launches, compiled, strict=True)]
+        steps: list[Any] = []
+        for step in self.plan.launches:
+            if isinstance(step, ScaledMatmul):
+                _multiply(step, tensors)
+                steps.append(functools.partial(_multiply, step))
+            elif (compiled := start(step, tensors)) is not None and self._may_go_direct:
+                steps.append(_DirectLaunch(step, compiled))
+        if len(steps) == len(self.plan.launches):
+            self._direct = steps
         return None

@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _eager(*tensors: Tensor | None) -> bool:
+def is_eager(*tensors: Tensor | None) -> bool:
     """Whether to skip the dispatcher. It costs more host time than a launch, but tracers and autograd need it."""
     if (
         torch.compiler.is_compiling()
@@ -96,7 +96,7 @@ def gemm(
     bias: Tensor | None = None,
     y: Tensor | None = None,
 ) -> Tensor:
-    if _eager(x, x_scales, w, w_scales, bias, y):
+    if is_eager(x, x_scales, w, w_scales, bias, y):
         result = execute.gemm(options, x, x_scales, w, w_scales, bias, y)
         if result is y:
             torch.autograd.graph.increment_version(y)
@@ -109,8 +109,9 @@ def gemm(
     if y is None or skip_reduce:
         result = gemm_op(*operands, _detach(bias), form, dtype, list(config), skip_reduce, alpha, beta)
         return refuse_backward(result, x, bias)
+    refuse_backward(y, x, y)
     gemm_out_op(y.detach(), *operands, form, list(config), accumulate)
-    return refuse_backward(y, x, y)
+    return y
 
 
 @torch.library.custom_op(add_op_namespace_prefix("splitk_reduce"), mutates_args=())
@@ -131,15 +132,16 @@ def reduce_out_op(out: Tensor, partials: Tensor, bias: Tensor | None, activation
 def reduce(
     partials: Tensor, bias: Tensor | None, activation: str | None, dtype: torch.dtype, out: Tensor | None
 ) -> Tensor:
-    if _eager(partials, bias, out):
+    if is_eager(partials, bias, out):
         result = execute.reduce(partials, bias, activation, dtype, out)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return result
     if out is None:
         return refuse_backward(reduce_op(partials.detach(), _detach(bias), activation, dtype), partials, bias)
+    refuse_backward(out, partials, bias, out)
     reduce_out_op(out.detach(), partials.detach(), _detach(bias), activation)
-    return refuse_backward(out, partials, bias, out)
+    return out
 
 
 @torch.library.custom_op(add_op_namespace_prefix("quantize"), mutates_args=())
@@ -153,7 +155,7 @@ def _(x: Tensor, rounding: str, shuffle: bool) -> tuple[Tensor, Tensor]:
 
 
 def quantize(x: Tensor, rounding: str, shuffle: bool) -> tuple[Tensor, Tensor]:
-    return execute.quantize(x, rounding, shuffle) if _eager(x) else quantize_op(x.detach(), rounding, shuffle)
+    return execute.quantize(x, rounding, shuffle) if is_eager(x) else quantize_op(x.detach(), rounding, shuffle)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("dequantize"), mutates_args=())
@@ -165,7 +167,7 @@ dequantize_op.register_fake(execute.dequantize_output)
 
 
 def dequantize(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if _eager(data, scales):
+    if is_eager(data, scales):
         return execute.dequantize(data, scales, dtype)
     return dequantize_op(data.detach(), scales.detach(), dtype)
 

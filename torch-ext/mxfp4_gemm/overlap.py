@@ -7,15 +7,24 @@ import torch
 from .checks import Info, info
 
 
+def _repeats(view: Info) -> bool:
+    """Exact for a matrix. With more dimensions, it also refuses those that are woven through each other."""
+    steps = sorted((stride, size) for stride, size in zip(view.strides, view.shape, strict=True) if size > 1)
+    if len(steps) == 2 and steps[0][0]:
+        # The nearest two elements with one address are each dimension's stride over the gcd apart in the other.
+        (first, first_size), (second, second_size) = steps
+        return second // math.gcd(first, second) < first_size and first // math.gcd(first, second) < second_size
+    reach = 0
+    for stride, size in steps:
+        if stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
 def check_distinct(name: str, out: Info) -> None:
-    """No two elements of the matrix `out` share an address."""
-    (rows, columns), (row_stride, column_stride) = out.shape, out.strides
-    if not rows or not columns:
-        return
-    repeats = (rows > 1 and not row_stride) or (columns > 1 and not column_stride)
-    # The nearest two elements with one address are column_stride / gcd rows and row_stride / gcd columns apart.
-    gcd = math.gcd(row_stride, column_stride)
-    if repeats or (gcd and column_stride // gcd < rows and row_stride // gcd < columns):
+    """No two elements of `out` share an address."""
+    if out.extent and _repeats(out):
         raise ValueError(
             f"{name} has shape {tuple(out.shape)} and strides {out.strides}, so it overlaps itself; "
             "expected each element at its own address. Was it made by expand?"

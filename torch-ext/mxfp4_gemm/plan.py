@@ -40,8 +40,17 @@ class Launch(NamedTuple):
     options: dict[str, Any]  # for the compiler: num_warps and the like
 
 
+class ScaledMatmul(NamedTuple):
+    """y = x @ w.T by the vendor's library, from FP8 buffers with an fp32 factor for each row. These are their names."""
+
+    x: str
+    w: str
+    x_factors: str
+    w_factors: str
+
+
 class Plan(NamedTuple):
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | ScaledMatmul, ...]
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
 

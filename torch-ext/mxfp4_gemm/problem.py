@@ -11,6 +11,7 @@ from . import checks, hints, overlap
 from .checks import Info
 from .format import BLOCK
 from .layouts import DATA_GROUP, SCALE_GROUP, cdiv, round_up, shuffled_scales_shape
+from .storage import ARRANGEMENTS, Facts
 
 # What becomes of x: quantised by the call, used as it is, or quantised by the caller.
 Mode = Literal["w4a4", "weight_only", "prequantized"]
@@ -53,6 +54,16 @@ class Options(NamedTuple):
     beta: float = 1.0
 
 
+class MatmulOptions(NamedTuple):
+    """The same for `matmul`."""
+
+    facts: Facts
+    dtype: torch.dtype
+    quantize_input: bool = False
+    activation: str | None = None
+    batch_invariant: bool = False
+
+
 class Layout(NamedTuple):
     """Where a matrix's elements lie. `gemm/addresses.py` turns this into offsets."""
 
@@ -62,6 +73,7 @@ class Layout(NamedTuple):
     # A group that is spread over tensor rows with gaps between them: those rows' length and stride.
     fold: int = 0
     fold_stride: int = 0
+    tiled: bool = False  # Hopper's prepared layout; `row_stride` goes from one 64 rows to the next
 
 
 class Operand(NamedTuple):
@@ -99,6 +111,8 @@ class Problem:
     epilogue: Epilogue
     hints: tuple[int, ...] = ()
     skip_reduce: bool = False
+    facts: Facts = Facts(0, 0, 0)  # of a prepared weight; the default allows nothing
+    batch_invariant: bool = False
 
     @property
     def forced_span(self) -> int | None:
@@ -227,6 +241,27 @@ def describe(
     return Problem(
         m, n, k, form.mode, operand("x", x), input_scales, weights, weight_scales, finish, options.hints,
         options.skip_reduce,
+    )  # fmt: skip
+
+
+def describe_matmul(
+    options: MatmulOptions, x: Info, data: Info, scales: Info, bias: Info | None, out: Info | None
+) -> Problem:
+    """x and `out` are matrices whose sizes the caller has checked."""
+    named = {"weight": data, "x": x, "bias": bias, "out": out}
+    checks.same_device({name: view.device for name, view in named.items() if view is not None})
+    checks.dtype("x's dtype", x.dtype, checks.HALVES)
+    facts, m = options.facts, x.shape[0]
+    arrangement = ARRANGEMENTS[facts.arrangement]
+    w, w_scales = (
+        operand(name, view, Layout(view.strides[0], 1, arrangement == "grouped", tiled=arrangement == "tiled"))
+        for name, view in (("w", data), ("w_scales", scales))
+    )
+    finish = epilogue((m, facts.n), options.dtype, "out", out, bias)._replace(activation=options.activation)
+    return Problem(
+        m, facts.n, facts.k, "w4a4" if options.quantize_input else "weight_only", operand("x", x), None, w, w_scales,
+        finish, hints.encode({"NUM_KSPLIT": 1} if options.batch_invariant else None), False, facts,
+        options.batch_invariant,
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@
 They are imported on first use, because they need Triton and a CPU does not.
 """
 
+import dataclasses
 import functools
 import importlib
 from types import ModuleType
@@ -21,6 +22,7 @@ from ..problem import Problem
 from . import tuning
 
 _SPECIALISED = {"sm_90": "hopper", "gfx950": "cdna4"}
+_ARRANGEMENTS = {"hopper": "tiled", "cdna4": "grouped"}
 
 
 def target_of(arch: str, units: int) -> Target:
@@ -44,6 +46,11 @@ def name_for(device: torch.device) -> str:
     return "cpu" if target is None else target.backend
 
 
+def arrangement_for(device: torch.device) -> str:
+    """How the device's backend wants prepared weights: see `storage`."""
+    return _ARRANGEMENTS.get(name_for(device), "plain")
+
+
 def module_of(target: Target) -> ModuleType:
     return importlib.import_module(f".{target.backend}", __name__)
 
@@ -51,6 +58,10 @@ def module_of(target: Target) -> ModuleType:
 def plan_gemm(problem: Problem, target: Target, overrides: tuning.Table) -> Plan:
     """The plan with the first legal config of: the user's table, the shipped table and the heuristic."""
     backend = module_of(target)
+    if problem.batch_invariant:
+        # K is not split. Hopper then adds in one order whatever its tile; the others keep one tile for every M.
+        model = problem if target.backend == "hopper" else dataclasses.replace(problem, m=32)
+        return backend.plan(problem, target, backend.default_config(model, target))
     for table in (overrides, tuning.shipped(target.backend)):
         config = tuning.find(table, problem, target)
         if config is not None and backend.why_illegal(config, problem, target) is None:

@@ -90,6 +90,12 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
         left = _activations(problem, tensors, rows)
         for columns in _chunks(n, k):
             right = _expand(tensors, problem.w, problem.w_scales, columns, k)
+            if problem.batch_invariant:
+                # A library's order of summation, and an activation's vector code, may depend on the count of rows.
+                for row, values in enumerate(left, rows.start):
+                    product = _exact_matmul(values[None].clone(), right)
+                    _finish(product, problem.epilogue, tensors, slice(row, row + 1), columns)
+                continue
             products = (_exact_matmul(left[:, part], right[:, part]) for part in parts)
             if keep:
                 for index, product in enumerate(products):

@@ -15,16 +15,16 @@ from ..problem import Epilogue, Layout, Operand, Problem, dense
 from .tuning import bucket
 
 
-def _launch(kernel: Any, target: Target, programs: int, warps: int, **arguments: Any) -> Plan:
+def single(kernel: Any, target: Target, programs: int, warps: int, **arguments: Any) -> Plan:
     """On Hopper a pass is a programmatic dependent launch: it may be scheduled while the kernel before it runs."""
     overlap = target.backend == "hopper"
     options = {"num_warps": warps, "enable_fp_fusion": False} | ({"launch_pdl": True} if overlap else {})
     return Plan((Launch(kernel, (programs, 1, 1), arguments | {"OVERLAP": overlap}, options),))
 
 
-def _tile(target: Target, m: int, columns: int, least_columns: int) -> tuple[int, int, int]:
+def _tile(target: Target, m: int, columns: int, least_columns: int, few_per_unit: int) -> tuple[int, int, int]:
     """Rows, columns and warps of an elementwise tile: small for few rows, so that it spreads over the chip."""
-    few = bucket(m) * columns <= 2048 * target.units
+    few = bucket(m) * columns <= few_per_unit * target.units
     elements = 1024 if few else 4096
     width = min(max(bucket(columns), least_columns), 1024)
     return elements // width, width, 4
@@ -38,12 +38,12 @@ def _static_fold(scales: Operand | None) -> Layout | None:
 def quantize(target: Target, x: Operand, m: int, k: int, rounding: str, shuffle: bool) -> Plan:
     """x into the dense tensors "x_data" and "x_scales"."""
     rows, columns = shuffled_scales_shape(m, k // BLOCK) if shuffle else (m, k // BLOCK)
-    block_m, block_k, warps = _tile(target, rows, columns * BLOCK, BLOCK)
+    block_m, block_k, warps = _tile(target, rows, columns * BLOCK, BLOCK, 2048)
     if cdna4 := target.backend == "cdna4":
         # Waves are twice as wide, and a lane converts eight values. 32 rows by 256 are one run of shuffled scales.
         elements, block_k = 2 * block_m * block_k, min(block_k, 256) if shuffle else block_k
         block_m = elements // block_k
-    return _launch(
+    return single(
         quantize_kernel, target, cdiv(rows, block_m) * cdiv(columns * BLOCK, block_k), warps,
         x=strided(x), data=Pointer("x_data"), scales=Pointer("x_scales"), m=m, K=k, CARRY=ROUNDING_CARRY[rounding],
         SCALES=Layout(columns * SCALE_GROUP, 1, True) if shuffle else Layout(columns, 1),
@@ -54,8 +54,8 @@ def quantize(target: Target, x: Operand, m: int, k: int, rounding: str, shuffle:
 def _expand(
     target: Target, x: Operand, scales: Operand | None, out: str, m: int, k: int, padded_k: int, **constants: Any
 ) -> Plan:
-    block_m, block_k, warps = _tile(target, m, padded_k, 128)
-    return _launch(
+    block_m, block_k, warps = _tile(target, m, padded_k, 128, 16384)
+    return single(
         expand_kernel, target, cdiv(m, block_m) * cdiv(padded_k, block_k), warps,
         x=strided(x), scales=strided(scales), out=Pointer(out), m=m, K=k, PADDED_K=padded_k,
         SCALES=_static_fold(scales), BLOCK_M=block_m, BLOCK_K=block_k, **constants,
@@ -97,7 +97,7 @@ def reduce(
 ) -> Plan:
     width = min(bucket(n), 512)
     rows = (512 if bucket(m) * n <= 4096 * target.units else 2048) // width
-    return _launch(
+    return single(
         reduce_kernel, target, cdiv(m, rows) * cdiv(n, width), 4,
         partials=strided(partials), split_stride=split_stride, m=m, N=n, SPLITS=splits, BLOCK_M=rows, BLOCK_N=width,
         **epilogue_arguments(epilogue),

@@ -12,14 +12,15 @@ import torch
 from .. import problem
 from ..checks import Info
 from ..format import BLOCK
-from ..layouts import DATA_GROUP, SCALE_GROUP, shuffled_scales_shape
+from ..layouts import DATA_GROUP, SCALE_GROUP, TILE_BLOCKS, TILE_ROWS, cdiv, round_up, shuffled_scales_shape
 from ..plan import Target
 from ..problem import Problem
+from ..storage import Facts
 
 VARIABLE = "MXFP4_GEMM_TUNING"
 VERSION = 1
 BACKENDS = ("cdna4", "hopper", "portable")
-LAYOUTS = ("plain", "shuffled")
+LAYOUTS = ("plain", "shuffled", "tiled")  # in the order of storage.ARRANGEMENTS
 
 
 class Key(NamedTuple):
@@ -44,7 +45,8 @@ def bucket(m: int) -> int:
 
 
 def key_of(task: Problem, target: Target) -> Key:
-    return Key(target.backend, target.arch, task.mode, LAYOUTS[task.w.layout.shuffled], task.n, task.k)
+    layout = "tiled" if task.w.layout.tiled else "shuffled" if task.w.layout.shuffled else "plain"
+    return Key(target.backend, target.arch, task.mode, layout, task.n, task.k)
 
 
 def find(table: Table, task: Problem, target: Target) -> Any:
@@ -52,7 +54,7 @@ def find(table: Table, task: Problem, target: Target) -> Any:
 
 
 def example(mode: str, layout: str, m: int, n: int, k: int) -> Problem:
-    """The problem that dense bf16 operands of this size make."""
+    """The problem that dense bf16 operands of this size make, with scales that allow every route."""
 
     def view(rows: int, columns: int, dtype: torch.dtype = torch.uint8) -> Info:
         return Info((rows, columns), (columns, 1), dtype, torch.device("cpu"), 0)
@@ -62,17 +64,22 @@ def example(mode: str, layout: str, m: int, n: int, k: int) -> Problem:
         return view(padded_rows // SCALE_GROUP, columns * SCALE_GROUP) if shuffled else view(rows, k // BLOCK)
 
     shuffled = layout == "shuffled"
-    arrangement = "grouped" if shuffled else "plain"
-    forms = [name for name, form in problem.FORMS.items() if form[:3] == (mode, arrangement, arrangement)]
-    if not forms:
-        raise ValueError(f"no function computes {mode} on {layout} weights")
     if shuffled:
         problem.check_shufflable("the weight", (n, k // 2), n, k)
-    w = view(n // DATA_GROUP, 8 * k) if shuffled else view(n, k // 2)
-    x, x_scales = view(m, k, torch.bfloat16), None
+    w, w_scales = view(n // DATA_GROUP, 8 * k) if shuffled else view(n, k // 2), scales(n, shuffled)
     if mode == "prequantized":
-        x, x_scales = view(m, k // 2), scales(m, shuffled and m >= SCALE_GROUP)
-    return problem.describe(problem.Options(forms[0], torch.bfloat16), x, x_scales, w, scales(n, shuffled), None, None)
+        if layout == "tiled":
+            raise ValueError("no function multiplies prequantized x by tiled weights")
+        options = problem.Options("afp4wfp4_preshuffle" if shuffled else "afp4wfp4", torch.bfloat16)
+        x_scales = scales(m, shuffled and m >= SCALE_GROUP)
+        return problem.describe(options, view(m, k // 2), x_scales, w, w_scales, None, None)
+    facts = Facts(LAYOUTS.index(layout), n, k)
+    if layout == "tiled":
+        groups, blocks = cdiv(n, TILE_ROWS), round_up(k // BLOCK, TILE_BLOCKS)
+        w, w_scales = view(groups, TILE_ROWS * 16 * blocks), view(groups, TILE_ROWS * (blocks + 1))
+        facts = facts._replace(small=1, e5m2=1, e4m3=1)
+    matmul = problem.MatmulOptions(facts, torch.bfloat16, mode == "w4a4")
+    return problem.describe_matmul(matmul, view(m, k, torch.bfloat16), w, w_scales, None, None)
 
 
 def _field(source: dict[str, Any], name: str, kind: type, allowed: tuple[str, ...] = ()) -> Any:

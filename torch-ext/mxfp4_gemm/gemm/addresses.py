@@ -29,6 +29,8 @@ def data_offsets(rows: tl.tensor, columns: tl.tensor, LAYOUT: tl.constexpr) -> t
     if LAYOUT.shuffled:
         place = columns // 16 * 256 + rows % 16 * 16 + columns % 16
         return rows // 16 * LAYOUT.row_stride + within_group(place, LAYOUT.column_stride, LAYOUT)
+    elif LAYOUT.tiled:
+        return rows // 64 * LAYOUT.row_stride + columns // 64 * 4096 + rows % 64 * 64 + columns % 64
     else:
         return rows * LAYOUT.row_stride + columns * LAYOUT.column_stride
 
@@ -41,6 +43,8 @@ def strided_scale_offsets(
     if LAYOUT.shuffled:
         place = blocks // 8 * 256 + blocks % 4 * 64 + blocks % 8 // 4 * 2 + (rows % 16 * 4 + rows % 32 // 16)
         return rows // 32 * row_stride + within_group(place, column_stride, LAYOUT)
+    elif LAYOUT.tiled:
+        return rows // 64 * row_stride + blocks // 4 * 256 + rows % 64 * 4 + blocks % 4
     else:
         return rows * row_stride + blocks * column_stride
 
@@ -48,6 +52,12 @@ def strided_scale_offsets(
 @triton.jit
 def scale_offsets(rows: tl.tensor, blocks: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     return strided_scale_offsets(rows, blocks, LAYOUT.row_stride, LAYOUT.column_stride, LAYOUT)
+
+
+@triton.jit
+def top_offsets(rows: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """In tiled scales, each 64 rows end with their tops: see `storage.py`."""
+    return (rows // 64 + 1) * LAYOUT.row_stride - 64 + rows % 64
 
 
 @triton.jit

@@ -11,6 +11,10 @@ from .cdna4_convert import EVEN, quantize_tile
 from .cdna4_tiles import hidden_one, load_scales, load_weights, load_x
 from .codec import decode
 
+# Triton 3.6 can move the last scaled MFMAs into the branch of a masked global store. Masked-off lanes then hand them
+# stale scales, and the sums are wrong. An empty assembly statement that uses the sums holds them in place.
+_SINKS_MFMA = tl.constexpr(triton.__version__.startswith("3.6."))
+
 
 @triton.jit
 def _multiply_floats(
@@ -99,4 +103,6 @@ def multiply(
         # a tile that met another scale is done again in plain arithmetic.
         if tl.max(extremes) > 250:
             total, _ = _main_loop(x, x_scales, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True)
+    if _SINKS_MFMA:
+        total = tl.inline_asm_elementwise("", "=v,0", [total], tl.float32, is_pure=False, pack=1)
     return total

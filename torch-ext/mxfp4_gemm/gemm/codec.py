@@ -50,10 +50,10 @@ def encode(blocks: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_trip(blocks: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """What `encode` and then `decode` would give."""
+def round_trip(blocks: tl.tensor, scale: tl.tensor, new_scale: tl.tensor) -> tl.tensor:
+    """What `encode` with one scale and then `decode` with another would give."""
     total, magic = _round(blocks, scale)
-    return _float(_bits(total - magic) | _bits(blocks) & -0x80000000) * scale_value(scale)
+    return _float(_bits(total - magic) | _bits(blocks) & -0x80000000) * scale_value(new_scale)
 
 
 @triton.jit

@@ -53,7 +53,8 @@ def expand_kernel(
         values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
         if QUANTIZE:
             grouped = values.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 32, 32)
-            values = round_trip(grouped, block_scale(grouped, 0x200000)).reshape(BLOCK_M, BLOCK_K)
+            scale = block_scale(grouped, 0x200000)
+            values = round_trip(grouped, scale, scale).reshape(BLOCK_M, BLOCK_K)
 
     if PLANES == 1:
         values = values.to(out.dtype.element_ty)

@@ -1,0 +1,54 @@
+"""Plans for W4A4 on Hopper's FP8 tensor cores: the pass that narrows x, and the route through cuBLAS."""
+
+import torch
+
+from ..gemm.narrow import narrow_weights_kernel, narrow_x_kernel
+from ..layouts import TILE_ROWS, cdiv, round_up
+from ..plan import Buffer, Plan, Pointer, ScaledMatmul, Target, chain, strided
+from ..problem import Layout, Problem
+from . import passes
+from .tuning import bucket
+
+RUN = 128  # K is padded to a multiple of this
+_MOST_SCRATCH = 250e6
+
+
+def narrow_x(problem: Problem, target: Target, for_library: bool) -> Plan:
+    """x as e5m2 in "staged", and what each row was divided by in "x_rows"."""
+    m, padded_k = problem.m, round_up(problem.k, RUN)
+    block = min(bucket(padded_k), 8192)
+    # With few rows, many warps shorten the wait. With many, few warps do less work.
+    warps = min(max(block // (256 if bucket(m) <= target.units else 1024), 4), 32)
+    plan = passes.single(
+        narrow_x_kernel, target, m, warps,
+        x=strided(problem.x), out=Pointer("staged"), rows=Pointer("x_rows"), weights_top=problem.facts.top,
+        K=problem.k, PADDED_K=padded_k, FOR_LIBRARY=for_library, BLOCK_K=block,
+    )  # fmt: skip
+    rows = Buffer("x_rows", (m, 1), torch.float32 if for_library else torch.uint8)
+    return plan._replace(buffers=(Buffer("staged", (m, padded_k), torch.float8_e5m2), rows))
+
+
+def why_not_library(problem: Problem) -> str | None:
+    y, bias, _, _, activation = problem.epilogue
+    if not problem.facts.e4m3:
+        return "the weights' scales span too much for e4m3"
+    if bias is not None or activation is not None:
+        return "cuBLAS would need another pass for a bias or an activation"
+    if problem.n % 16 or not y.aligned or y.layout != Layout(problem.n, 1):
+        return "cuBLAS needs N to be a multiple of 16, and a contiguous result"
+    if problem.n * round_up(problem.k, RUN) > _MOST_SCRATCH:
+        return "the weights are too large to expand"
+    return None
+
+
+def library_plan(problem: Problem, target: Target) -> Plan:
+    """Expands the weights, which pays when each is used thousands of times."""
+    n, padded_k = problem.n, round_up(problem.k, RUN)
+    weights = passes.single(
+        narrow_weights_kernel, target, cdiv(n, TILE_ROWS) * (padded_k // RUN), 8,
+        w=Pointer("w"), w_scales=Pointer("w_scales"), out=Pointer("narrow"), factors=Pointer("w_rows"),
+        weights_top=problem.facts.top, N=n, PADDED_K=padded_k, W=problem.w.layout, W_SCALES=problem.w_scales.layout,
+    )  # fmt: skip
+    buffers = Buffer("narrow", (n, padded_k), torch.float8_e4m3fn), Buffer("w_rows", (1, n), torch.float32)
+    product = Plan((ScaledMatmul("staged", "narrow", "x_rows", "w_rows"),), buffers)
+    return chain(weights, narrow_x(problem, target, for_library=True), product)
