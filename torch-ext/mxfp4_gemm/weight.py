@@ -63,10 +63,15 @@ def prepare_weight(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     checks.rank("data", data.shape, "(N, K/2) or (E, N, K/2)", 2, 3)
     checks.packed_pair(data, scales)
     arrangement = backends.arrangement_for(data.device)
-    parts = storage.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), arrangement)
+    return assemble(*storage.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), arrangement))
+
+
+def assemble(data: torch.Tensor, scales: torch.Tensor, facts: storage.Facts) -> Weight:
+    """A Weight over tensors that already lie as `facts` says. It copies nothing, and torch.compile can trace it."""
     weight = object.__new__(Weight)
-    for name, part in zip(("_data", "_scales", "_facts"), parts, strict=True):
-        object.__setattr__(weight, name, part)
+    object.__setattr__(weight, "_data", data)
+    object.__setattr__(weight, "_scales", scales)
+    object.__setattr__(weight, "_facts", facts)
     return weight
 
 

@@ -1,0 +1,37 @@
+"""Layers for `kernels.kernelize`, which puts a layer's `forward` on a module of the model's own."""
+
+import torch
+from torch import nn
+
+from . import checks, storage
+from .linear import Linear
+from .packed import operand
+from .serving import matmul
+from .weight import assemble
+
+
+class MXFP4Linear(nn.Module):
+    """For a module with plain MXFP4 `weight` (N, K/2) and `weight_scale` (N, K/32), and optionally a `bias`.
+
+    It is weight-only, or W4A4 if the module's `quantize_input` is true. It reads the tensors as they lie.
+    """
+
+    has_backward = True
+    can_torch_compile = True
+
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if isinstance(self, Linear):  # its buffers are not plain
+            return Linear.forward(self, input)
+        x, dtype = operand(input)
+        checks.rank("weight", self.weight.shape, "(N, K/2)", 2, 2)
+        checks.packed_pair(self.weight, self.weight_scale)
+        data, scales = (part.detach().view(torch.uint8) for part in (self.weight, self.weight_scale))
+        data, scales = (part if part.stride(1) == 1 else part.contiguous() for part in (data, scales))
+        weight = assemble(
+            data, scales, storage.Facts(storage.ARRANGEMENTS.index("plain"), len(data), 2 * data.shape[1])
+        )
+        quantize_input, bias = getattr(self, "quantize_input", False), getattr(self, "bias", None)
+        return matmul(x, weight, quantize_input=quantize_input, bias=bias, dtype=dtype)
