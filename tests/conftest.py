@@ -15,7 +15,7 @@ if IN_CHECKOUT:
     import build
 
     build.write_source_ops()
-    pytest_plugins = ["fixtures"] if (TESTS / "fixtures.py").exists() else []
+    pytest_plugins = ["backend_fixtures"]
 
 if find_spec("hypothesis"):
     from hypothesis import settings

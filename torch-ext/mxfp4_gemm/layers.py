@@ -27,6 +27,7 @@ class MXFP4Linear(nn.Module):
             return Linear.forward(self, input)
         x, dtype = operand(input)
         checks.rank("weight", self.weight.shape, "(N, K/2)", 2, 2)
+        checks.dtype("weight's dtype", self.weight.dtype, checks.DATA)
         checks.packed_pair(self.weight, self.weight_scale)
         data, scales = (part.detach().view(torch.uint8) for part in (self.weight, self.weight_scale))
         data, scales = (part if part.stride(1) == 1 else part.contiguous() for part in (data, scales))
