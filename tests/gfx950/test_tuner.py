@@ -1,28 +1,23 @@
 """The tuner from end to end on gfx950 machine code: real workers, real kernels and made-up times."""
 
+import functools
 import re
 
 import tune
+import tune_compile
 from mxfp4_gemm.backends import cdna4, tuning
 from mxfp4_gemm.backends.cdna4 import Config
 
 from .cases import check, kernels, operands
-from .device import mi355x
+from .device import TARGET, mi355x
 
 SLOW, FAST, BROKEN = Config(4, 32, 256, warps=2), Config(8, 32, 256, 2, warps=2), Config(4, 64, 256, warps=8)
 
 
-def test_the_fastest_right_kernel_is_chosen_and_only_the_workers_compile(tmp_path, monkeypatch, capsys):
-    cache, output, compiled_by_workers = tmp_path / "cache", tmp_path / "table.json", set()
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+def test_the_fastest_right_kernel_is_chosen_and_then_used(tmp_path, monkeypatch, capsys):
+    output = tmp_path / "table.json"
     monkeypatch.setattr(cdna4, "default_config", lambda *_: SLOW)
     monkeypatch.setattr(cdna4, "candidates", lambda *_: [FAST, BROKEN])
-
-    class Workers(tune.Workers):
-        def map(self, function, items):
-            failures = super().map(function, items)
-            compiled_by_workers.update(cache.glob("*/*.hsaco"))
-            return failures
 
     def drop_the_stores_of_eight_waves(text):
         return re.sub(r"buffer_store.*", "s_nop 0", text) if re.search(r"workgroup_size: +512", text) else text
@@ -31,12 +26,24 @@ def test_the_fastest_right_kernel_is_chosen_and_only_the_workers_compile(tmp_pat
         calls[0]()
         return 4.0 if kernels(runs)[-1] == "reduce" else {2: 7.0, 8: 1.0}[runs[-1].compiled.metadata.num_warps]
 
-    monkeypatch.setattr(tune, "Workers", Workers)
     with mi355x(drop_the_stores_of_eight_waves) as runs:
         tune.main(f"3,48,512 --mode w4a4 --layout shuffled --jobs 1 --output {output}".split(), "cpu", timer)
 
     assert "4.00 µs, untuned 7.00 µs (3 configs, 1 rejected)" in capsys.readouterr().out
-    assert len(compiled_by_workers) == 4 and set(cache.glob("*/*.hsaco")) == compiled_by_workers
     monkeypatch.setenv(tuning.VARIABLE, str(output))
     main, _ = check("w4a4", "shuffled", *operands(3, 48, 512))
     assert main.launch.arguments["LOOP"].block_m == 8 and main.launch.grid == (2, 2, 1)
+
+
+def test_a_kernel_is_found_in_the_cache_whatever_was_compiled_before_it(tmp_path, monkeypatch):
+    """Each worker gets its own share of the configs, and the tuner then asks for all of them."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    function = functools.partial(tune_compile.compile_config, tuning.example("w4a4", "shuffled", 3, 48, 512), TARGET)
+    configs = [FAST, SLOW._replace(two_pass=True)]
+    for order in (configs, configs[::-1]):
+        workers = tune_compile.Workers(1)
+        try:
+            assert workers.map(function, order) == [None, None]
+        finally:
+            workers.close()
+        assert len(list(tmp_path.glob("*/*.hsaco"))) == 4  # two launches each
