@@ -4,12 +4,16 @@ The suite runs in two places. In a checkout, tests import `mxfp4_gemm` from torc
 `ci-test` there is only a copy of this folder, pytest and a finished build, so only the `kernels_ci` file is collected.
 """
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
 TESTS = Path(__file__).parent
 IN_CHECKOUT = (TESTS.parent / "tools" / "build.py").exists()
 KERNELS_CI = TESTS / "release" / "test_kernels_ci.py"
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # there is a worker for each core already
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 if IN_CHECKOUT:
     import build

@@ -1,0 +1,81 @@
+"""What a `matmul` costs besides its time on the GPU: host time, compile time and scratch memory."""
+
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+
+import timing
+from workload import Shape, Workload
+
+MODES = {"Weight-only": False, "W4A4": True}
+HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096)]
+FIRST_CALL_SHAPE = Shape(16, 4160, 4096)  # which nothing else in the run has compiled
+GROWTH_SHAPES = [Shape(m, 8192, 8192) for m in (1, 10, 100, 1000, 10000)]
+_BURST = 100  # too few calls to fill the launch queue, so the host never waits for the GPU
+
+
+def _host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """The calls take turns, so that a change in the host's speed reaches them all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(31):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(_BURST):
+                call()
+            times[name].append((time.perf_counter() - start) * 1e6 / _BURST)
+    return {name: round(statistics.median(values), 2) for name, values in times.items()}
+
+
+def _calls(package: ModuleType, work: Workload) -> dict[str, Callable[[], Any]]:
+    weight = package.prepare_weight(work.data, work.scales)
+    return {
+        name: functools.partial(package.matmul, work.x, weight, quantize_input=mode) for name, mode in MODES.items()
+    }
+
+
+def _first_call_seconds(call: Callable[[], Any]) -> float:
+    with tempfile.TemporaryDirectory() as empty, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = empty
+        start = time.perf_counter()
+        call()
+        return round(time.perf_counter() - start, 2)
+
+
+def _scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    y = call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes
+
+
+def measure(package: ModuleType) -> dict[str, Any]:
+    first_calls = _calls(package, Workload(FIRST_CALL_SHAPE))
+    results: dict[str, Any] = {
+        "first_call_seconds": {name: _first_call_seconds(call) for name, call in first_calls.items()},
+        "host": [],
+        "growth": [],
+    }
+    for shape in HOST_SHAPES:
+        work = Workload(shape)
+        dense = functools.partial(F.linear, work.x, package.dequantize(work.data, work.scales))
+        times = _host_microseconds({"F.linear": dense, **_calls(package, work)})
+        results["host"].append({"shape": shape, "microseconds": times})
+    for shape in GROWTH_SHAPES:
+        work = Workload(shape)
+        copies = [_calls(package, work) for _ in range(timing.copies_for(work.weight_bytes))]
+        scratch = {name: _scratch_bytes(call) for name, call in copies[0].items()}
+        if wrong := [name for name, mode in MODES.items() if not work.is_right(copies[0][name](), mode)]:
+            raise ArithmeticError(f"{wrong[0]} is wrong at {shape}")
+        times = {name: round(timing.microseconds([calls[name] for calls in copies]), 2) for name in MODES}
+        results["growth"].append({"shape": shape, "microseconds": times, "scratch_bytes": scratch})
+    return results
