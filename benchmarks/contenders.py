@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_gemm import format
-from workload import Workload
+from workload import ExpertWorkload, Workload
 
 Call = Callable[[], Any]
 Maker = Callable[[], Call]
@@ -22,7 +22,7 @@ Maker = Callable[[], Call]
 
 class Contender(NamedTuple):
     name: str
-    setup: Callable[[Workload], Maker]
+    setup: Callable[[Any], Maker]
     w4a4: bool | None  # None when it computes no product
     tolerance: float | None = None  # on the relative error; None holds every element to the package's accuracy
     needs_shuffle: bool = False
@@ -51,6 +51,21 @@ def _dense(work: Workload) -> Maker:
     return lambda: functools.partial(F.linear, work.x, weight.clone())
 
 
+def _dense_experts(work: ExpertWorkload) -> Maker:
+    weight = torch.stack([format.dequantize(*pair).bfloat16() for pair in zip(work.data, work.scales, strict=True)])
+    return lambda: functools.partial(torch._grouped_mm, work.x, weight.clone().mT, work.offsets)
+
+
+def _prepared(package: ModuleType, work: Workload, **options: bool) -> Maker:
+    def make() -> Call:
+        weight = package.prepare_weight(work.data, work.scales)
+        if isinstance(work, ExpertWorkload):
+            return functools.partial(package.grouped_matmul, work.x, weight, work.offsets, **options)
+        return functools.partial(package.matmul, work.x, weight, **options)
+
+    return make
+
+
 def _on_tensors(function: Callable[..., Any], arrange: Callable[..., Any] | None = None) -> Callable[[Workload], Maker]:
     def setup(work: Workload) -> Maker:
         weights = arrange(work.data, work.scales) if arrange else (work.data, work.scales)
@@ -63,20 +78,23 @@ def _humming(input_config: dict[str, str], work: Workload) -> Maker:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
+    kind, experts, routing = "dense", None, {}
+    if isinstance(work, ExpertWorkload):
+        kind, experts, routing = "grouped_contiguous", len(work.data), {"expert_layout": F.pad(work.offsets, (1, 0))}
     layer = HummingLayer(
         work.shape.n, work.shape.k, weight_config={"quant_method": "mxfp4"}, input_config=dict(input_config),
-        torch_dtype=torch.bfloat16, pad_n_to_multiple=256, pad_k_to_multiple=128,
+        torch_dtype=torch.bfloat16, pad_n_to_multiple=256, pad_k_to_multiple=128, num_experts=experts,
     ).to(work.x.device)  # fmt: skip
     layer.load_from_tensors({"weight": work.data, "weight_scale": work.scales})
     layer.transform()
-    # Left alone, it compiles a kernel for every range of M in its table. This is the entry that it would pick.
-    entry = next(entry for entry in get_heuristics_config(layer.humming_config) if entry[0] < work.shape.m <= entry[1])
-    tuning_config = json.dumps([entry])
+    # Left alone, it compiles a kernel for every range of M. This is its own heuristic's choice for this M.
+    tuning = json.dumps(get_heuristics_config(layer.humming_config, work.shape.m, gemm_type=kind))
+    options = routing | {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": tuning}
 
     def make() -> Call:
         twin = copy.copy(layer)
         twin._parameters = copy.deepcopy(layer._parameters)
-        return functools.partial(twin, work.x, tuning_config=tuning_config)
+        return functools.partial(twin, work.x, **options)
 
     return make
 
@@ -87,25 +105,29 @@ def _aiter(work: Workload) -> Maker:
     return _on_tensors(gemm_a16wfp4)(work)
 
 
-def ours(package: ModuleType) -> list[Contender]:
-    weight_only = functools.partial(package.gemm_a16wfp4_preshuffle, prequant=False)
-    return [
-        Contender("W4A4", _on_tensors(package.gemm_a16wfp4), True),
-        Contender("W4A4 preshuffled", _on_tensors(package.gemm_a16wfp4_preshuffle, package.preshuffle), True, None, True),
-        Contender("Weight-only preshuffled", _on_tensors(weight_only, package.preshuffle), False, None, True),
-    ]
+def ours(package: ModuleType, every_function: bool) -> list[Contender]:
+    """Prepared weights in both modes. Then, if wanted, `batch_invariant` and the functions that take raw tensors."""
+    prepared = functools.partial(functools.partial, _prepared, package)
+    found = [Contender("Weight-only", prepared(), False), Contender("W4A4", prepared(quantize_input=True), True)]
+    if every_function:
+        shuffled = _on_tensors(package.gemm_a16wfp4_preshuffle, package.preshuffle)
+        found += [
+            Contender("Weight-only, invariant", prepared(batch_invariant=True), False),
+            Contender("W4A4, invariant", prepared(quantize_input=True, batch_invariant=True), True),
+            Contender("gemm_a16wfp4", _on_tensors(package.gemm_a16wfp4), True),
+            Contender("gemm_a16wfp4_preshuffle", shuffled, True, needs_shuffle=True),
+        ]
+    return found
 
 
-def others() -> list[Contender]:
+def others(experts: bool) -> list[Contender]:
     """The floor, the vendor's bf16 GEMM, and the peers that are installed."""
-    found = [
-        Contender("Read", _read, None),
-        Contender("hipBLAS bf16" if torch.version.hip else "cuBLAS bf16", _dense, False, 0.01),
-    ]
+    dense = "torch._grouped_mm bf16" if experts else "hipBLAS bf16" if torch.version.hip else "cuBLAS bf16"
+    found = [Contender("Read", _read, None), Contender(dense, _dense_experts if experts else _dense, False, 0.01)]
     if importlib.util.find_spec("humming") and not torch.version.hip:
         found.append(Contender("Humming bf16", functools.partial(_humming, {}), False, 0.01))
         # It rounds x to e4m3, so it approximates the weight-only product.
         found.append(Contender("Humming FP8", functools.partial(_humming, {"dtype": "float8e4m3"}), False, 0.05))
-    if importlib.util.find_spec("aiter") and torch.version.hip:
+    if importlib.util.find_spec("aiter") and torch.version.hip and not experts:
         found.append(Contender("aiter", _aiter, True, 0.01))
     return found

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+import cache_keys
 import contenders
 import timing
 from contenders import Contender
+from mxfp4_gemm import backends
 from workload import ExpertShape, ExpertWorkload, Shape, Workload
 
 Job = tuple[Shape | ExpertShape, bool]  # and whether every function of the package runs on it
@@ -25,10 +27,11 @@ Job = tuple[Shape | ExpertShape, bool]  # and whether every function of the pack
 def load(built: Path | None) -> ModuleType:
     """The package, through `kernels` if there is a build."""
     if built is None:
-        return importlib.import_module("mxfp4_gemm")
-    from kernels import get_local_kernel
-
-    return get_local_kernel(built)
+        package = importlib.import_module("mxfp4_gemm")
+    else:
+        package = importlib.import_module("kernels").get_local_kernel(built)
+    cache_keys.settle(package, backends.name_for(torch.device("cuda")))
+    return package
 
 
 def line_up(package: ModuleType, job: Job) -> tuple[list[Contender], list[Contender]]:

@@ -1,16 +1,19 @@
-"""Turns the benchmark's results into a Markdown table and a chart."""
+"""Turns the benchmark's results into Markdown tables and charts."""
 
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-Results = dict[str, Any]
+Suite = dict[str, Any]  # the names in "others" and "ours", and "rows" with a "shape" and "microseconds" by name
+_GREYS = ("#000000", "#595959", "#8c8c8c", "#bfbfbf")
+_COLOURS = ("#0b5394", "#e69138", "#6fa8dc", "#f9cb9c", "#38761d", "#93c47d")
 
 
-def speedups(results: Results, name: str, peer: str) -> list[float]:
-    """On each shape that both ran, the peer's time over `name`'s."""
-    times = (row["microseconds"] for row in results["rows"])
-    return [time[peer] / time[name] for time in times if name in time and peer in time]
+def speedups(suite: Suite, name: str, peers: Sequence[str]) -> list[float]:
+    """On each shape that all of them ran, the best peer's time over `name`'s."""
+    times = (row["microseconds"] for row in suite["rows"])
+    return [min(time[peer] for peer in peers) / time[name] for time in times if {name, *peers} <= time.keys()]
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -19,45 +22,82 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _label(row: dict[str, Any]) -> str:
-    return ", ".join(map(str, row["shape"]))
+    return ", ".join(map(str, row["shape"][:3]))
 
 
-def table(results: Results) -> str:
-    names = [*results["others"], *results["ours"]]
-    times = [
-        [_label(row), *(f"{row['microseconds'][name]:.1f}" if name in row["microseconds"] else "-" for name in names)]
-        for row in results["rows"]
-    ]
+def _cells(values: dict[str, float], names: Sequence[str], unit: float = 1) -> list[str]:
+    return [f"{values[name] / unit:.1f}" if name in values else "-" for name in names]
 
-    def summary(name: str, peer: str) -> str:
-        ratios = speedups(results, name, peer)
+
+def times(suite: Suite) -> str:
+    names = [*suite["others"], *suite["ours"]]
+    header = f"{'Tokens' if len(suite['rows'][0]['shape']) > 3 else 'M'}, N, K: µs per call"
+    return _markdown([header, *names], [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]])
+
+
+def summary(suite: Suite) -> str:
+    def cell(name: str, peers: Sequence[str]) -> str:
+        ratios = speedups(suite, name, peers)
         return f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f}×)" if ratios else "-"
 
-    peers = results["others"][1:]
-    means = [[name, *(summary(name, peer) for peer in peers)] for name in results["ours"]]
-    return "\n".join(
-        [_markdown(["M, N, K: µs per call", *names], times), _markdown(["Speed: geometric mean (worst)", *peers], means)]
-    )
+    _, dense, *peers = suite["others"]
+    columns = {name: [name] for name in (dense, *peers)} | ({"The better peer": peers} if len(peers) > 1 else {})
+    rows = [[name, *(cell(name, peers) for peers in columns.values())] for name in suite["ours"]]
+    return _markdown(["Speed: geometric mean (worst)", *columns], rows)
 
 
-def chart(results: Results, path: Path) -> None:
-    """Each contender's speed relative to the dense bf16 GEMM, by shape."""
-    from matplotlib.figure import Figure
+def costs(results: dict[str, Any]) -> str:
+    seconds = results["first_call_seconds"]
+    modes, host_names = list(seconds), ["F.linear", *seconds]
+    host = [[_label(row), *_cells(row["microseconds"], host_names)] for row in results["host"]]
+    growth = [
+        [_label(row), *_cells(row["microseconds"], modes), *_cells(row["scratch_bytes"], modes, 1e6)]
+        for row in results["growth"]
+    ]
+    tables = [
+        _markdown(["M, N, K: µs on the host", *host_names], host),
+        _markdown(["Compiling", *modes], [["First call, s", *_cells(seconds, modes)]]),
+        _markdown(["M, N, K", *(f"{mode}, {unit}" for unit in ("µs", "scratch MB") for mode in modes)], growth),
+    ]
+    return "\n".join(tables)
 
-    rows, (_, dense, *peers) = results["rows"], results["others"]
-    names = [*peers, *results["ours"]]
-    colours = [*["#8c8c8c", "#c4c4c4"][: len(peers)], "#0b5394", "#3d9be9", "#e69138", "#b45f06", "#38761d"]
-    figure = Figure(figsize=(max(6, 1.1 * len(rows)), 4.2), layout="constrained")
-    axes = figure.subplots()
+
+def _bars(axes: Any, suite: Suite, colours: dict[str, str]) -> None:
+    rows, (_, dense, *peers) = suite["rows"], suite["others"]
+    names = [*peers, *suite["ours"]]
     width = 0.8 / len(names)
-    for place, (name, colour) in enumerate(zip(names, colours, strict=False)):
-        times = [row["microseconds"] for row in rows]
-        heights = [time[dense] / time[name] if {name, dense} <= time.keys() else 0 for time in times]
+    for place, name in enumerate(names):
+        measured = (row["microseconds"] for row in rows)
+        heights = [time[dense] / time[name] if {name, dense} <= time.keys() else 0 for time in measured]
         centres = [index - 0.4 + (place + 0.5) * width for index in range(len(rows))]
-        axes.bar(centres, heights, width, label=name, color=colour)
+        axes.bar(centres, heights, width, label=name, color=colours[name])
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), [_label(row).replace(", ", "\n") for row in rows])
-    axes.set(xlabel="M, N, K", ylabel=f"Speed relative to {dense} (higher is better)", title=results["device"])
+    axes.set(xlabel="Shape", ylabel=f"Speed relative to {dense} (higher is better)")
+
+
+def _lines(axes: Any, suite: Suite, colours: dict[str, str]) -> None:
+    for name, colour in colours.items():
+        points = [(row["shape"][0], row["microseconds"][name]) for row in suite["rows"] if name in row["microseconds"]]
+        style = {"linestyle": ":"} if name == suite["others"][0] else {"marker": "o", "markersize": 3}
+        axes.loglog([m for m, _ in points], [time for _, time in points], label=name, color=colour, **style)
+    counts, (_, n, k) = [row["shape"][0] for row in suite["rows"]], suite["rows"][0]["shape"]
+    axes.set_xticks(counts, list(map(str, counts)))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel=f"M, with N = {n} and K = {k}", ylabel="µs per call (lower is better)")
+
+
+def chart(suite: Suite, title: str, path: Path) -> None:
+    """Time against M where only M varies. Otherwise each contender's speed relative to the bf16 GEMM, by shape."""
+    from matplotlib.figure import Figure
+
+    rows = suite["rows"]
+    sweep = len(rows) > 1 and len({tuple(row["shape"][1:]) for row in rows}) == 1
+    figure = Figure(figsize=(7.5 if sweep else max(6, 1.1 * len(rows)), 4.4), layout="constrained")
+    axes = figure.subplots()
+    colours = dict([*zip(suite["others"], _GREYS, strict=False), *zip(suite["ours"], _COLOURS, strict=False)])
+    (_lines if sweep else _bars)(axes, suite, colours)
+    axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)

@@ -21,42 +21,14 @@ import build  # noqa: E402
 build.write_source_ops()
 
 import report  # noqa: E402
-import timing  # noqa: E402
-from workload import SHAPES, Shape, Workload, parse_shape  # noqa: E402
+import workload  # noqa: E402
 
-
-class WrongResult(Exception):
-    pass
-
-
-def measure(contender: Any, work: Workload) -> float:
-    make = contender.setup(work)
-    # Copies are counted by the packed size, so the dense GEMM cycles through more memory than it needs to.
-    calls = [make() for _ in range(timing.copies_for(work.weight_bytes))]
-    if contender.w4a4 is not None:
-        y = calls[-1]()
-        error = work.error(y, contender.w4a4)
-        if not (work.is_right(y, contender.w4a4) if contender.tolerance is None else error < contender.tolerance):
-            raise WrongResult(f"relative error {error:.1e}")
-    return timing.microseconds(calls)
-
-
-def measure_shape(shape: Shape, ours: list[Any], others: list[Any]) -> dict[str, Any]:
-    """A peer that fails is left out, with the reason. A failure of ours ends the run."""
-    work = Workload(shape)
-    row: dict[str, Any] = {"shape": shape, "microseconds": {}, "failures": {}}
-    for contender in (*others, *ours):
-        if contender.needs_shuffle and (shape.n % 16 or shape.k % 64):
-            continue
-        try:
-            row["microseconds"][contender.name] = time = round(measure(contender, work), 2)
-            outcome = f"{time:.1f} µs"
-        except Exception as error:
-            if contender in ours:
-                raise
-            row["failures"][contender.name] = outcome = f"{type(error).__name__}: {error}"
-        print(f"  {contender.name}: {outcome}", file=sys.stderr, flush=True)
-    return row
+SUITES: dict[str, Any] = {
+    "standard": workload.SHAPES,
+    "models": workload.MODEL_SHAPES,
+    "sweep": workload.SWEEP,
+    "experts": workload.EXPERT_SHAPES,
+}
 
 
 def versions() -> dict[str, str]:
@@ -65,44 +37,70 @@ def versions() -> dict[str, str]:
     return {"torch": str(torch.__version__)} | {name: installed[name] for name in wanted if name in installed}
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", type=parse_shape, metavar="M,N,K", help="default: eleven standard shapes")
-    parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results", help="the folder to write to")
-    parser.add_argument("--name", help="the files' name (default: the GPU's, with -custom for given shapes)")
+    add = parser.add_argument
+    add("shapes", nargs="*", type=workload.parse_shape, metavar="M,N,K", help="default: eleven standard shapes")
+    add("--suite", action="append", choices=[*SUITES, "costs", "all"], default=[], help="may be repeated")
+    add("--output", type=Path, default=ROOT / "benchmarks" / "results", help="the folder to write to")
+    add("--name", help="the files' name (default: the GPU's, then the suites' unless they are all)")
+    add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compiler processes; each takes GPU memory")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "The benchmark needs a GPU, and torch sees none.\n")
-    import contenders  # needs Triton
+    return arguments
 
-    through_kernels = importlib.util.find_spec("kernels") is not None
-    package = build.load() if through_kernels else importlib.import_module("mxfp4_gemm")
-    ours, others = contenders.ours(package), contenders.others()
+
+def main() -> None:
+    arguments = parse_arguments()
+    import costs  # these two need Triton
+    import measure
+
+    everything = "all" in arguments.suite
+    names = [*SUITES, "costs"] if everything else arguments.suite or ([] if arguments.shapes else ["standard"])
+    suites = {name: SUITES[name] for name in names if name != "costs"}
+    if arguments.shapes:
+        suites["custom"] = arguments.shapes
+    device = torch.cuda.get_device_name()
+    parts = [] if everything and not arguments.shapes else sorted({*suites, *names})
+    stem = arguments.output / (arguments.name or re.sub(r"\W+", "-", " ".join([device.lower(), *parts])))
+    arguments.output.mkdir(parents=True, exist_ok=True)
+
+    built = build.build() if importlib.util.find_spec("kernels") else None
+    package = measure.load(built)
     results: dict[str, Any] = {
-        "device": torch.cuda.get_device_name(),
+        "device": device,
         "date": datetime.date.today().isoformat(),
         "versions": versions(),
-        "loaded_through_kernels": through_kernels,
+        "loaded_through_kernels": built is not None,
         "own_tuning_table": bool(os.environ.get("MXFP4_GEMM_TUNING")),
-        "ours": [contender.name for contender in ours],
-        "others": [contender.name for contender in others],
-        "rows": [],
     }
-    shapes = arguments.shapes or SHAPES
-    for index, shape in enumerate(shapes, 1):
-        print(f"[{index}/{len(shapes)}] {shape}", file=sys.stderr, flush=True)
-        results["rows"].append(measure_shape(shape, ours, others))
-
-    name = re.sub(r"\W+", "-", results["device"].lower()) + ("-custom" if arguments.shapes else "")
-    stem = arguments.output / (arguments.name or name)
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
-    print(report.table(results))
-    if importlib.util.find_spec("matplotlib"):
-        report.chart(results, Path(f"{stem}.png"))
-        print(f"Wrote {stem}.json and {stem}.png")
-    else:
-        print(f"Wrote {stem}.json; a chart needs matplotlib")
+    # A shape that is in two suites is timed once.
+    detailed = {shape for name in ("standard", "custom") for shape in suites.get(name, ())}
+    jobs = list({shape: (shape, shape in detailed) for shapes in suites.values() for shape in shapes}.values())
+    if arguments.jobs > 1 and len(jobs) > 1:
+        measure.compile_ahead(built, jobs, arguments.jobs)
+    rows: dict[Any, dict[str, Any]] = {}
+    for name, shapes in suites.items():
+        for shape in shapes:
+            if shape not in rows:
+                print(f"[{len(rows) + 1}/{len(jobs)}] {shape}", file=sys.stderr, flush=True)
+                rows[shape] = measure.row(package, (shape, shape in detailed))
+        others, ours = measure.line_up(package, (shapes[0], name in ("standard", "custom")))
+        results[name] = suite = {
+            "others": [contender.name for contender in others],
+            "ours": [contender.name for contender in ours],
+            "rows": [rows[shape] for shape in shapes],
+        }
+        Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
+        print(report.times(suite), report.summary(suite), sep="\n", flush=True)
+        if importlib.util.find_spec("matplotlib"):
+            report.chart(suite, device, Path(f"{stem}.{name}.png"))
+    if "costs" in names:
+        results["costs"] = costs.measure(package)
+        Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
+        print(report.costs(results["costs"]))
+    print(f"Wrote {stem}.json" + (" and its charts" if importlib.util.find_spec("matplotlib") else ""))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def microseconds(calls: Sequence[Callable[[], Any]], budget_ms: float = 400) -> float:
+def microseconds(calls: Sequence[Callable[[], Any]], budget_ms: float = 200) -> float:
     """The median over the graph's replays, per call. `calls` has one entry for each copy of the weights."""
     sequence = list(calls) * -(-LEAST_CALLS // len(calls))
     graph = torch.cuda.CUDAGraph()

@@ -18,6 +18,19 @@ class Shape(NamedTuple):
         return f"{self.m}, {self.n}, {self.k}"
 
 
+class ExpertShape(NamedTuple):
+    """A mixture-of-experts layer: each token is multiplied by `top` of the experts' (N, K) matrices."""
+
+    tokens: int
+    n: int
+    k: int
+    experts: int = 32
+    top: int = 4
+
+    def __str__(self) -> str:
+        return f"{self.tokens}, {self.n}, {self.k}"
+
+
 # The first six are the benchmark of GPU MODE's amd-mxfp4-mm task.
 SHAPES = [
     Shape(4, 2880, 512),
@@ -32,6 +45,21 @@ SHAPES = [
     Shape(128, 8192, 8192),
     Shape(4096, 8192, 8192),
 ]
+# Layers of published models. None is in a table, or was used to fit a heuristic.
+MODEL_SHAPES = [
+    Shape(1, 14336, 4096),  # Llama-3-8B, up
+    Shape(3, 5120, 2880),  # gpt-oss, q, k and v
+    Shape(8, 5120, 13824),  # Llama-2-13B, down
+    Shape(24, 37888, 3584),  # Qwen2.5-7B, gate and up
+    Shape(48, 4096, 14336),  # Llama-3-8B, down
+    Shape(100, 2880, 4096),  # gpt-oss, attention output
+    Shape(200, 13824, 5120),  # Llama-2-13B, up
+    Shape(512, 6144, 4096),  # Llama-3-8B, q, k and v
+    Shape(1000, 7168, 16384),  # DeepSeek-V3, attention output
+    Shape(2048, 5760, 2880),  # gpt-oss, one expert's gate and up
+]
+SWEEP = [Shape(m, 8192, 8192) for m in (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)]
+EXPERT_SHAPES = [ExpertShape(tokens, n, 2880) for n in (5760, 2880) for tokens in (1, 16, 128, 2048)]  # gpt-oss-20b
 
 
 def parse_shape(text: str) -> Shape:
@@ -39,6 +67,13 @@ def parse_shape(text: str) -> Shape:
     if len(sizes) != 3 or not all(size.strip().isdecimal() and int(size) for size in sizes) or int(sizes[2]) % 32:
         raise argparse.ArgumentTypeError(f"{text!r} is not M,N,K with positive sizes and K a multiple of 32")
     return Shape(*map(int, sizes))
+
+
+def _product_and_magnitude(
+    x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    w = format.dequantize(data, scales).double()
+    return x @ w.T, x.abs() @ w.abs().T
 
 
 class Workload:
@@ -55,13 +90,15 @@ class Workload:
     def weight_bytes(self) -> int:
         return self.data.numel() + self.scales.numel()
 
+    def _product(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return _product_and_magnitude(x, self.data, self.scales)
+
     def expected(self, w4a4: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The product in float64, and the error that the package allows each element of a bf16 result."""
         if w4a4 not in self._expected:
             x = (format.dequantize(*format.quantize(self.x, "even")) if w4a4 else self.x).double()
-            w = format.dequantize(self.data, self.scales).double()
-            product = x @ w.T
-            self._expected[w4a4] = product, 2**-8 * product.abs() + 2**-12 * (x.abs() @ w.abs().T)
+            product, magnitude = self._product(x)
+            self._expected[w4a4] = product, 2**-8 * product.abs() + 2**-12 * magnitude
         return self._expected[w4a4]
 
     def error(self, y: torch.Tensor, w4a4: bool) -> float:
@@ -73,3 +110,27 @@ class Workload:
         """Whether every element is within its allowance. NaN is not."""
         product, allowance = self.expected(w4a4)
         return y.shape == product.shape and bool(((y - product).abs() <= allowance).all())
+
+
+class ExpertWorkload(Workload):
+    """Each token picks its experts at random, and x has a row for each pick, sorted by expert."""
+
+    def __init__(self, layer: ExpertShape, device: torch.device | str = "cuda") -> None:
+        tokens, n, k, experts, top = layer
+        super().__init__(Shape(tokens * top, n, k), device)
+        random = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(1))
+        pairs = [format.quantize(random(n, k) * 0.02, "even") for _ in range(experts)]
+        self.data, self.scales = (torch.stack(parts) for parts in zip(*pairs, strict=True))
+        counts = torch.bincount(random(tokens, experts).topk(top).indices.flatten(), minlength=experts)
+        self.counts, self.offsets = counts.tolist(), counts.cumsum(0).int()
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the experts that have rows."""
+        return super().weight_bytes // len(self.counts) * sum(map(bool, self.counts))
+
+    def _product(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        products, magnitudes = zip(
+            *map(_product_and_magnitude, x.split(self.counts), self.data, self.scales), strict=True
+        )
+        return torch.cat(products), torch.cat(magnitudes)

@@ -1,6 +1,6 @@
 """Reads a Hopper kernel's machine code, to check that it waits for its asynchronous matrix instructions.
 
-ptxas, not Triton, decides which registers are reused while a `wgmma` is in flight, and it has been seen to get it wrong.
+ptxas, not Triton, decides which registers are reused while a `wgmma` is in flight, and it can get that wrong.
 """
 
 import re
@@ -33,10 +33,12 @@ def _written(instruction):
 
 
 def hazards(instructions):
-    """The instructions that branch, touch a sum or overwrite a weight while a matrix instruction may be using it."""
+    """The instructions that loop, touch a sum or overwrite a weight while a matrix instruction may be using it."""
     found, groups = [], [(set(), set())]  # the sums and weights of each committed group, then of the open one
-    for instruction in instructions:
+    last_multiply = 0
+    for place, instruction in enumerate(instructions):
         if match := re.match(r"[HQ]GMMA\.64x(\d+)x\S+ R(\d+), R(\d+),", instruction):
+            last_multiply = place
             groups[-1][0].update(_span(match[2], int(match[1]) // 2))
             groups[-1][1].update(_span(match[3], 4))
             if "gsb0" in instruction:
@@ -46,7 +48,9 @@ def hazards(instructions):
         else:
             sums, weights = (set().union(*side) for side in zip(*groups, strict=True))
             named = {int(number) for number in re.findall(r"\bR(\d+)", instruction)}
-            if named & sums or _written(instruction) & (sums | weights) or (sums and instruction.startswith("BRA")):
+            branch = re.match(r"BRA.* (0x\w+)$", instruction)
+            loops = sums and branch and int(branch[1], 16) // 16 <= last_multiply
+            if named & sums or _written(instruction) & (sums | weights) or loops:
                 found.append(instruction)
     return found
 

@@ -3,6 +3,8 @@
 Every function takes and returns CPU tensors.
 """
 
+import math
+
 import torch
 
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
@@ -79,3 +81,28 @@ def assert_close(actual, expected, magnitude):
     wrong = ~(same | (((actual - expected).abs() <= bound) & expected.isfinite()))
     first = wrong.nonzero()[:4].tolist()
     assert not first, f"{wrong.sum()} wrong, first at {first}: {actual[wrong][:4]} for {expected[wrong][:4]}"
+
+
+ACTIVATIONS = {
+    "relu": lambda v: v * (v > 0),
+    "relu6": lambda v: v.clamp(0, 6),
+    "gelu": lambda v: v / 2 * (1 + torch.erf(v / math.sqrt(2))),
+    "gelu_tanh": lambda v: v / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))),
+    "silu": lambda v: v / (1 + torch.exp(-v)),
+}
+
+
+def finish(expected, magnitude, bias=None, activation=None):
+    """`product`'s pair after a bias and an activation. No activation is steeper than 1.2."""
+    if bias is not None:
+        expected, magnitude = expected + bias.double(), magnitude + bias.double().abs()
+    return (ACTIVATIONS[activation](expected), 1.2 * magnitude) if activation else (expected, magnitude)
+
+
+def grouped_product(x, data, scales, ends, quantize_input, bias=None, activation=None):
+    """`product` of each expert's rows, finished, with zeros past the last of `ends`."""
+    expected, magnitude = torch.zeros(2, len(x), data.shape[1], dtype=torch.float64)
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        pair = product(x[start:end], data[expert], scales[expert], quantize_input)
+        expected[start:end], magnitude[start:end] = finish(*pair, None if bias is None else bias[expert], activation)
+    return expected, magnitude

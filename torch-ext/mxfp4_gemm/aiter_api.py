@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from . import checks, hints, ops
+from . import checks, hints, ops, stack_ops
 from .format import ROUNDING_CARRY
 from .problem import FORMS, Options, rows_of
+from .stack_problem import BatchedOptions
 
 Tensor = torch.Tensor
 Config = Mapping[str, Any] | None
@@ -27,6 +28,14 @@ def _check_operands(form: str, x: Tensor, x_scales: Tensor | None, w: Tensor, w_
     checks.tensor(names[3], w_scales)
 
 
+def _result_type(dtype: torch.dtype, y: Tensor | None) -> torch.dtype:
+    if y is None:
+        checks.dtype("dtype", dtype, checks.FLOATS)
+        return dtype
+    checks.tensor("y", y)
+    return y.dtype
+
+
 def _gemm(
     form: str,
     operands: tuple[Tensor, Tensor | None, Tensor, Tensor],
@@ -37,11 +46,7 @@ def _gemm(
     accumulate: bool = False,
 ) -> Tensor:
     _check_operands(form, *operands)
-    if y is None:
-        checks.dtype("dtype", dtype, checks.FLOATS)
-    else:
-        checks.tensor("y", y)
-        dtype = y.dtype
+    dtype = _result_type(dtype, y)
     skip_reduce = checks.flag("skip_reduce", skip_reduce)
     return ops.gemm(
         Options(form, dtype, hints.encode(config), skip_reduce, accumulate and y is not None), *operands, y=y
@@ -157,6 +162,30 @@ def gemm_a4w4(
     checks.dtype("A's dtype", A.dtype, checks.DATA)
     y = ops.gemm(options, A.view(torch.uint8).reshape(rows_of(A.shape), A.shape[-1]), A_scale, B, B_scale, bias)
     return y.view(*A.shape[:-1], y.shape[1])
+
+
+def batched_gemm_a16wfp4(
+    x: Tensor,
+    w: Tensor,
+    w_scales: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    y: Tensor | None = None,
+    config: Config = None,
+    transpose_bm: bool = False,
+    prequant: bool = True,
+    y_scale: Tensor | None = None,
+) -> Tensor:
+    """W4A4 of each matrix of x (B, M, K) and its plain weights (B, N, K/2); weight-only with `prequant=False`.
+
+    The result is (B, M, N), or (M, B, N) with `transpose_bm`. `y_scale`, a tensor of one element, divides it.
+    K is never split.
+    """
+    _check_operands("a16wfp4", x, None, w, w_scales)
+    if y_scale is not None:
+        checks.tensor("y_scale", y_scale)
+    flags = checks.flag("transpose_bm", transpose_bm), checks.flag("prequant", prequant)
+    options = BatchedOptions(_result_type(dtype, y), hints.encode(config), *flags)
+    return stack_ops.batched(options, x, w, w_scales, y_scale, y)
 
 
 def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,11 @@ def info(value: torch.Tensor) -> Info:
     return Info(*fields(value) or ())
 
 
+def infos(operands: Sequence[Any]) -> list[Any]:
+    """Undoes `fields`."""
+    return [None if item is None else Info(*item) for item in operands]
+
+
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor")

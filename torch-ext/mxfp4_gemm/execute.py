@@ -5,28 +5,18 @@ Checking and planning depend on no address, so they are cached by the call's sha
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from . import backends, checks, overlap, problem
+from . import backends, checks, overlap, problem, runners
 from .backends import cpu, tuning
-from .checks import Info, fields
+from .checks import fields
 from .format import BLOCK
 from .layouts import shuffled_scales_shape
-from .plan import Plan, Target
-from .problem import Epilogue, Layout, MatmulOptions, Operand, Options, Problem
-
-Tensors = dict[str, torch.Tensor]
-Runner = Callable[[Tensors], None]
-_CACHED_CALLS = 4096
-
-
-def _program(plan: Plan, target: Target, device: torch.device) -> Runner:
-    from .launch import Program  # needs Triton, which a CPU may lack
-
-    return Program(plan, target, device)
+from .plan import Target
+from .problem import Epilogue, Layout, MatmulOptions, Operand, Options
+from .runners import CACHED_CALLS, Runner, Tensors
 
 
 class _Gemm(NamedTuple):
@@ -37,24 +27,11 @@ class _Gemm(NamedTuple):
     inputs: tuple[tuple[str, str, int], ...]  # key, the caller's name for it, byte extent
 
 
-def _views(operands: tuple[Any, ...]) -> list[Any]:
-    return [None if item is None else Info(*item) for item in operands]
-
-
-def _runner(task: Problem, target: Target | None, table: str | None, device: torch.device) -> tuple[Runner, str]:
-    """What computes `task`, and the name of the tensor that it leaves the result in."""
-    overrides = tuning.load(table) if table else {}
-    if target is None or not (task.m and task.n and task.k):
-        return functools.partial(cpu.gemm, task), cpu.result_of(task)
-    plan = backends.plan_gemm(task, target, overrides)
-    return _program(plan, target, device), plan.result
-
-
-@functools.lru_cache(_CACHED_CALLS)
+@functools.lru_cache(CACHED_CALLS)
 def _prepare_gemm(target: Target | None, table: str | None, options: Options, *operands: Any) -> _Gemm:
-    views = _views(operands)
+    views = checks.infos(operands)
     task = problem.describe(options, *views)
-    run, result = _runner(task, target, table, views[0].device)
+    run, result = runners.for_gemm(task, target, table, views[0].device)
     names = (*problem.FORMS[options.form].names, "bias")
     named = zip(("x", "x_scales", "w", "w_scales", "bias"), names, views, strict=False)
     inputs = tuple((key, name, overlap.byte_extent(view)) for key, name, view in named if view is not None)
@@ -85,19 +62,10 @@ def gemm(
     return tensors[call.result]
 
 
-@functools.lru_cache(_CACHED_CALLS)
+@functools.lru_cache(CACHED_CALLS)
 def _prepare_matmul(target: Target | None, table: str | None, options: MatmulOptions, *operands: Any) -> Runner:
-    views = _views(operands)
-    return _runner(problem.describe_matmul(options, *views), target, table, views[0].device)[0]
-
-
-def _check_out(out: torch.Tensor, shape: tuple[int, ...], inputs: dict[str, torch.Tensor | None]) -> None:
-    if out.shape != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
-    size = overlap.byte_extent(checks.info(out))
-    for name, tensor in inputs.items():
-        if tensor is not None:
-            overlap.check_apart("out", out, size, name, tensor, overlap.byte_extent(checks.info(tensor)))
+    views = checks.infos(operands)
+    return runners.for_gemm(problem.describe_matmul(options, *views), target, table, views[0].device)[0]
 
 
 def matmul(
@@ -114,7 +82,7 @@ def matmul(
         raise ValueError(f"x has shape {tuple(sizes)}; expected (..., {k}), as the weight is {(n, k)}")
     shape, rows, given = (*sizes[:-1], n), x, out
     if out is not None:
-        _check_out(out, shape, {"x": x, "bias": bias})
+        overlap.check_out(out, shape, {"x": x, "bias": bias})
     if len(sizes) != 2:
         if bias is not None and problem.rows_of(bias.shape) != 1:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({n},), as x is not a matrix")
@@ -135,14 +103,14 @@ def matmul(
     return out
 
 
-@functools.lru_cache(_CACHED_CALLS)
+@functools.lru_cache(CACHED_CALLS)
 def _prepare_pass(name: str, target: Target | None, device: torch.device, *arguments: Any) -> Runner:
     """`name` is a function of both `cpu` and `passes`."""
     if target is None:
         return functools.partial(getattr(cpu, name), *arguments)
     from .backends import passes
 
-    return _program(getattr(passes, name)(target, *arguments), target, device)
+    return runners.program(getattr(passes, name)(target, *arguments), target, device)
 
 
 def _run_pass(name: str, tensors: Tensors, size: int, *arguments: Any) -> None:
@@ -211,7 +179,7 @@ def reduce(
     views = {name: checks.info(tensor) for name, tensor in given.items()}
     checks.same_device({name: view.device for name, view in views.items()})
     if out is not None:
-        _check_out(out, shape, {"partials": partials, "bias": bias})
+        overlap.check_out(out, shape, {"partials": partials, "bias": bias})
     finish: Epilogue = problem.epilogue(shape, dtype, "out", views.get("out"), views.get("bias"))
     if out is None:
         out = partials.new_empty(shape, dtype=dtype)

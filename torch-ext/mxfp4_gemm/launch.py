@@ -8,7 +8,7 @@ import torch
 import triton
 
 from .checks import DATA, SCALES
-from .plan import Launch, Plan, Pointer, ScaledMatmul, Strided, Target
+from .plan import Launch, Plan, Pointer, ScaledMatmul, Stacked, Strided, Target
 
 # Calling a compiled kernel directly saves most of a launch's host time, but leans on Triton's internals.
 # It is done only for the Triton versions and architectures on which it has run.
@@ -19,8 +19,8 @@ def bind(launch: Launch, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     """The launch's arguments with tensors in place of pointers. Kernels take MXFP4 data and scales as uint8."""
 
     def resolve(value: Any) -> Any:
-        if isinstance(value, Strided):
-            return value._replace(pointer=resolve(value.pointer))
+        if isinstance(value, Strided | Stacked):
+            return type(value)(*map(resolve, value))
         if isinstance(value, Pointer):
             tensor = tensors[value.name]
             return tensor.view(torch.uint8) if tensor.dtype in (*DATA, *SCALES) else tensor
@@ -53,6 +53,7 @@ class _DirectLaunch:
         self.matrices = [
             (place, value.pointer.name, value[1:]) for place, value in places if isinstance(value, Strided)
         ]
+        self.stacks = [(place, value) for place, value in places if isinstance(value, Stacked)]
 
     def __call__(self, tensors: dict[str, torch.Tensor], stream: int) -> None:
         values = self.values.copy()
@@ -60,6 +61,8 @@ class _DirectLaunch:
             values[place] = tensors[name].data_ptr()
         for place, name, strides in self.matrices:
             values[place] = (tensors[name].data_ptr(), *strides)
+        for place, stack in self.stacks:
+            values[place] = tuple(tensors[item.name].data_ptr() if type(item) is Pointer else item for item in stack)
         self.run(*self.grid, stream, *values)
 
 

@@ -34,7 +34,9 @@ def matmul_op(
 
 
 @matmul_op.register_fake
-def _(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, facts: list[int], dtype: torch.dtype, *_: Any) -> Tensor:
+def _(
+    x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, facts: list[int], dtype: torch.dtype, *_: Any
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], Facts(*facts).n), dtype=dtype)
 
 

@@ -30,7 +30,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
     return not needs_gradient(tensors)
 
 
-def _detach(tensor: Tensor | None) -> Tensor | None:
+def detach(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach()
 
 
@@ -105,9 +105,9 @@ def gemm(
     # A traced result's shape can't depend on the device's plan, so only a forced split yields partials.
     _, _, k = problem.sizes(FORMS[form], x.shape, w.shape)
     skip_reduce = skip_reduce and hints.split_count(config) > 1 and k >= 2 * problem.SPLIT_GRANULE
-    operands = x.detach(), _detach(x_scales), w.detach(), w_scales.detach()
+    operands = x.detach(), detach(x_scales), w.detach(), w_scales.detach()
     if y is None or skip_reduce:
-        result = gemm_op(*operands, _detach(bias), form, dtype, list(config), skip_reduce, alpha, beta)
+        result = gemm_op(*operands, detach(bias), form, dtype, list(config), skip_reduce, alpha, beta)
         return refuse_backward(result, x, bias)
     refuse_backward(y, x, y)
     gemm_out_op(y.detach(), *operands, form, list(config), accumulate)
@@ -138,9 +138,9 @@ def reduce(
             torch.autograd.graph.increment_version(out)
         return result
     if out is None:
-        return refuse_backward(reduce_op(partials.detach(), _detach(bias), activation, dtype), partials, bias)
+        return refuse_backward(reduce_op(partials.detach(), detach(bias), activation, dtype), partials, bias)
     refuse_backward(out, partials, bias, out)
-    reduce_out_op(out.detach(), partials.detach(), _detach(bias), activation)
+    reduce_out_op(out.detach(), partials.detach(), detach(bias), activation)
     return out
 
 

@@ -52,3 +52,17 @@ def check_apart(out_name: str, out: torch.Tensor, out_bytes: int, name: str, oth
     distance = other.data_ptr() - out.data_ptr()
     if -size < distance < out_bytes and size and out_bytes and not _interleaved(info(out), info(other), distance):
         raise ValueError(f"{out_name} overlaps {name} in memory; expected an output that shares none with an input")
+
+
+def check_inputs(out_name: str, out: torch.Tensor, inputs: dict[str, torch.Tensor | None]) -> None:
+    size = byte_extent(info(out))
+    for name, tensor in inputs.items():
+        if tensor is not None:
+            check_apart(out_name, out, size, name, tensor, byte_extent(info(tensor)))
+
+
+def check_out(out: torch.Tensor, shape: tuple[int, ...], inputs: dict[str, torch.Tensor | None]) -> None:
+    """An `out` has the result's exact shape, and is apart from the inputs."""
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; expected {shape}")
+    check_inputs("out", out, inputs)

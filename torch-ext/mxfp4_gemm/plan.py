@@ -27,6 +27,19 @@ class Strided(NamedTuple):
     column_stride: int
 
 
+class Stacked(NamedTuple):
+    """A kernel argument: how a stack's matrices share x and y. `gemm/stacks.py` reads it."""
+
+    table: Any  # of the experts' tiles
+    divisor: Any
+    y_stride: int  # from one matrix's result to the next; 0 for experts, whose rows are those of one y
+    bias_stride: int
+    # Compiled in:
+    matrices: Any
+    batch: Any  # the matrices have equal runs of rows, and no table
+    divides: Any
+
+
 class Buffer(NamedTuple):
     name: str
     shape: tuple[int, ...]

@@ -74,6 +74,7 @@ class Layout(NamedTuple):
     fold: int = 0
     fold_stride: int = 0
     tiled: bool = False  # Hopper's prepared layout; `row_stride` goes from one 64 rows to the next
+    matrix_stride: int = 0  # in a stack
 
 
 class Operand(NamedTuple):
@@ -98,6 +99,14 @@ class Epilogue(NamedTuple):
     activation: str | None = None
 
 
+class Stack(NamedTuple):
+    """Several weight matrices, each with a run of x's rows: experts with `offsets`, else a batch of equal runs."""
+
+    matrices: int
+    offsets: Operand | None = None
+    divisor: Operand | None = None  # one element, which divides the result
+
+
 @dataclass(frozen=True)
 class Problem:
     m: int
@@ -113,11 +122,12 @@ class Problem:
     skip_reduce: bool = False
     facts: Facts = Facts(0, 0, 0)  # of a prepared weight; the default allows nothing
     batch_invariant: bool = False
+    stack: Stack | None = None
 
     @property
     def forced_span(self) -> int | None:
         """How much of K each split must cover, or None when the backend chooses."""
-        return forced_span(self.k, self.hints)
+        return self.k if self.stack or self.batch_invariant else forced_span(self.k, self.hints)
 
 
 def forced_span(k: int, codes: tuple[int, ...]) -> int | None:
@@ -254,14 +264,13 @@ def describe_matmul(
     facts, m = options.facts, x.shape[0]
     arrangement = ARRANGEMENTS[facts.arrangement]
     w, w_scales = (
-        operand(name, view, Layout(view.strides[0], 1, arrangement == "grouped", tiled=arrangement == "tiled"))
+        operand(name, view, Layout(view.strides[-2], 1, arrangement == "grouped", tiled=arrangement == "tiled"))
         for name, view in (("w", data), ("w_scales", scales))
     )
     finish = epilogue((m, facts.n), options.dtype, "out", out, bias)._replace(activation=options.activation)
     return Problem(
         m, facts.n, facts.k, "w4a4" if options.quantize_input else "weight_only", operand("x", x), None, w, w_scales,
-        finish, hints.encode({"NUM_KSPLIT": 1} if options.batch_invariant else None), False, facts,
-        options.batch_invariant,
+        finish, facts=facts, batch_invariant=options.batch_invariant,
     )  # fmt: skip
 
 

@@ -1,13 +1,14 @@
 """Multiplying by prepared weights: the fastest way to use the package."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from . import backends, checks, matmul_ops
+from . import backends, checks, matmul_ops, stack_ops
 from .backends.cpu import ACTIVATIONS
-from .backends.tuning import bucket
+from .backends.tuning import size_class
 from .problem import MatmulOptions
 from .weight import Weight
 
@@ -15,8 +16,27 @@ from .weight import Weight
 def _check_weight(name: str, weight: object) -> None:
     if not isinstance(weight, Weight):
         raise TypeError(f"{name} is {type(weight).__name__}; expected a Weight: call prepare_weight(data, scales)")
-    if weight._data.dim() != 2:
-        raise ValueError(f"{name} has shape {tuple(weight.shape)}; expected one matrix (N, K), not a stack")
+
+
+def _options(
+    x: torch.Tensor, weight: Weight, quantize_input: bool, bias: torch.Tensor | None, activation: str | None,
+    dtype: torch.dtype | None, out: torch.Tensor | None, batch_invariant: bool,
+) -> MatmulOptions:  # fmt: skip
+    checks.tensor("x", x)
+    _check_weight("weight", weight)
+    if bias is not None:
+        checks.tensor("bias", bias)
+    if activation is not None:
+        checks.choice("activation", activation, ACTIVATIONS)
+    if dtype is not None:
+        checks.dtype("dtype", dtype, checks.FLOATS)
+    if out is not None:
+        checks.tensor("out", out)
+        dtype = out.dtype
+    return MatmulOptions(
+        weight._facts, dtype or x.dtype, checks.flag("quantize_input", quantize_input), activation,
+        checks.flag("batch_invariant", batch_invariant),
+    )  # fmt: skip
 
 
 def matmul(
@@ -36,22 +56,42 @@ def matmul(
     `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has the
     same bits whatever the other rows are and however many. Without `out`, x and `bias` get gradients.
     """
-    checks.tensor("x", x)
-    _check_weight("weight", weight)
-    if bias is not None:
-        checks.tensor("bias", bias)
-    if activation is not None:
-        checks.choice("activation", activation, ACTIVATIONS)
-    if dtype is not None:
-        checks.dtype("dtype", dtype, checks.FLOATS)
-    if out is not None:
-        checks.tensor("out", out)
-        dtype = out.dtype
-    options = MatmulOptions(
-        weight._facts, dtype or x.dtype, checks.flag("quantize_input", quantize_input), activation,
-        checks.flag("batch_invariant", batch_invariant),
-    )  # fmt: skip
+    options = _options(x, weight, quantize_input, bias, activation, dtype, out, batch_invariant)
+    if weight._data.dim() != 2:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (N, K). grouped_matmul takes a stack")
     return matmul_ops.matmul(options, x, weight._data, weight._scales, bias, out)
+
+
+def grouped_matmul(
+    x: torch.Tensor,
+    weight: Weight,
+    offsets: torch.Tensor,
+    *,
+    quantize_input: bool = False,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`matmul` of each expert's rows of x (M, K) and its own matrix of `weight` (E, N, K): weight-only, or W4A4.
+
+    The rows are sorted by expert, and `offsets`, int32 (E,) on x's device, holds where each expert's end. Experts may
+    be empty. Rows past the last offset come back as zeros. An offset counts as at least the one before it and at
+    most M. `bias` is (E, N). It has no gradient.
+    """
+    options = _options(x, weight, quantize_input, bias, activation, dtype, out, False)
+    checks.tensor("offsets", offsets)
+    if weight._data.dim() != 3:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (E, N, K). matmul takes one matrix")
+    return stack_ops.grouped(options, x, weight._data, weight._scales, offsets, bias, out)
+
+
+def _row_counts(max_m: int) -> list[int]:
+    """Both ends of each size class: Triton also compiles anew when a size stops being a multiple of 16."""
+    counts = [0]
+    while counts[-1] < max_m:
+        counts += sorted({counts[-1] + 1, min(size_class(counts[-1] + 1), max_m)})
+    return counts
 
 
 def warmup(
@@ -59,7 +99,8 @@ def warmup(
 ) -> None:
     """Compiles every kernel that `matmul` needs for these weights and contiguous x of `dtype` with up to `max_m` rows.
 
-    `matmul_options` are those of the later calls. Of `bias` and `out` only the dtype matters, so one serves all weights.
+    For a stack it is `grouped_matmul`. `matmul_options` are those of the later calls. Of `bias` and `out` only the
+    dtype matters, so one serves all weights.
     """
     if not isinstance(weights, Weight | Iterable):
         raise TypeError(f"weights is {type(weights).__name__}; expected a Weight or several")
@@ -76,12 +117,11 @@ def warmup(
         checks.tensor("out", out)
         matmul_options["dtype"] = out.dtype
 
-    # Triton also compiles anew when a size stops being a multiple of 16, so each bucket is run at both of its ends.
-    tops = [1 << power for power in range(bucket(max_m).bit_length())] if max_m else []
-    counts = sorted({*tops, *(top // 2 + 1 for top in tops)})
-    for weight in {(weight.device, weight._facts): weight for weight in weights}.values():
-        n, k = weight.shape
-        addend = None if bias is None else torch.zeros(n, dtype=bias.dtype, device=weight.device)
+    for weight in {(weight.device, weight.shape, weight._facts): weight for weight in weights}.values():
+        *experts, n, k = weight.shape
+        zeros = functools.partial(torch.zeros, device=weight.device)
+        addend = None if bias is None else zeros((*experts, n), dtype=bias.dtype)
+        call: Any = functools.partial(grouped_matmul, offsets=zeros(experts, dtype=torch.int32)) if experts else matmul
         # With nothing to compile, an empty call still checks the options.
-        for m in counts if backends.target_for(weight.device) else [0]:
-            matmul(torch.zeros((m, k), dtype=dtype, device=weight.device), weight, bias=addend, **matmul_options)
+        for m in _row_counts(max_m if backends.target_for(weight.device) else 0):
+            call(zeros((m, k), dtype=dtype), weight, bias=addend, **matmul_options)

@@ -19,6 +19,7 @@ ARRANGEMENTS = ("plain", "grouped", "tiled")
 _CHUNK = 1 << 24  # bytes that are rearranged at a time
 # How many binades below its row's top a scale may lie for the block to be exact in each type.
 _E5M2_SPAN, _E4M3_SPAN = 26, 14
+_LEAST_FP16_SCALE = 104  # at which 0.5 is fp16's smallest subnormal
 
 
 class Facts(NamedTuple):
@@ -29,19 +30,20 @@ class Facts(NamedTuple):
     k: int
     # What the scales allow, where they were inspected:
     small: int = 0  # none is above 2, so 2^126 times each is a bf16
+    fp16: int = 0  # they are small, and every weight is exact in this type
     e5m2: int = 0  # every row is exact in this type
     e4m3: int = 0
     top: int = 0  # the largest of the rows' tops, where e4m3 holds
 
 
 def _pack_tiled(data: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Whole tiles of rows, and how far each row's scales span."""
+    """Whole tiles of rows, then each row's top and lowest scale."""
     # A block of zeros is exact at any scale, and quantisers give it the lowest.
     empty = (data & 0x77).unflatten(1, (scales.shape[1], BLOCK // 2)).amax(2) == 0
     tops = (scales.masked_fill(empty, 0).amax(1, keepdim=True).clamp(max=254) + 1) & 254
-    spans = tops[:, 0].int() - scales.masked_fill(empty, NAN_SCALE).amin(1)
+    lowest = scales.masked_fill(empty, NAN_SCALE).amin(1, keepdim=True)
     tiled_scales = torch.cat([layouts.tile(scales, TILE_BLOCKS), layouts.tile(tops, 1)], dim=1)
-    return layouts.tile_data(data), tiled_scales, tops, spans
+    return layouts.tile_data(data), tiled_scales, tops.int(), lowest.int()
 
 
 def pack(data: torch.Tensor, scales: torch.Tensor, arrangement: str) -> tuple[torch.Tensor, torch.Tensor, Facts]:
@@ -67,9 +69,12 @@ def pack(data: torch.Tensor, scales: torch.Tensor, arrangement: str) -> tuple[to
                 pieces.append((groups, shuffled.view(-1, SCALE_GROUP * shuffled.shape[1])))
     packed, packed_scales, *inspected = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     if inspected:
-        largest, top, span = (int(values.max()) for values in (scales, *inspected))
+        tops, lowest = inspected
+        largest, top, span = (int(values.max()) for values in (scales, tops, tops - lowest))
+        small = largest <= 128
+        fp16 = small and int(lowest.min()) >= _LEAST_FP16_SCALE
         e5m2, e4m3 = (largest < NAN_SCALE and span <= most for most in (_E5M2_SPAN, _E4M3_SPAN))
-        facts = facts._replace(small=int(largest <= 128), e5m2=int(e5m2), e4m3=int(e4m3), top=top * e4m3)
+        facts = facts._replace(small=int(small), fp16=int(fp16), e5m2=int(e5m2), e4m3=int(e4m3), top=top * e4m3)
     return packed.view(*leading, -1, packed.shape[1]), packed_scales.view(*leading, -1, packed_scales.shape[1]), facts
 
 

@@ -14,11 +14,12 @@ import dataclasses
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from ..plan import Plan, Target
-from ..problem import Problem
+from ..problem import Operand, Problem
 from . import tuning
 
 _SPECIALISED = {"sm_90": "hopper", "gfx950": "cdna4"}
@@ -55,19 +56,37 @@ def module_of(target: Target) -> ModuleType:
     return importlib.import_module(f".{target.backend}", __name__)
 
 
+@functools.lru_cache(1024)
+def _cached_config(problem: Problem, target: Target) -> Any:
+    return module_of(target).default_config(problem, target)
+
+
+def _sizeless(operand: Operand | None) -> Any:
+    return operand and operand._replace(extent=0)
+
+
+def _heuristic(problem: Problem, target: Target) -> Any:
+    """The backend's choice, made once for each size class: a server meets a new M on most calls."""
+    epilogue = problem.epilogue._replace(y=_sizeless(problem.epilogue.y), bias=_sizeless(problem.epilogue.bias))
+    m, x, x_scales = tuning.size_class(problem.m), _sizeless(problem.x), _sizeless(problem.x_scales)
+    return _cached_config(dataclasses.replace(problem, m=m, x=x, x_scales=x_scales, epilogue=epilogue), target)
+
+
 def plan_gemm(problem: Problem, target: Target, overrides: tuning.Table) -> Plan:
     """The plan with the first legal config of: the user's table, the shipped table and the heuristic."""
     backend = module_of(target)
     if problem.batch_invariant:
         # K is not split. Hopper then adds in one order whatever its tile; the others keep one tile for every M.
         model = problem if target.backend == "hopper" else dataclasses.replace(problem, m=32)
-        return backend.plan(problem, target, backend.default_config(model, target))
-    for table in (overrides, tuning.shipped(target.backend)):
+        return backend.plan(problem, target, _heuristic(model, target))
+    from .stacks import as_dense  # needs Triton
+
+    for table in () if problem.stack else (overrides, tuning.shipped(target.backend)):
         config = tuning.find(table, problem, target)
         if config is not None and backend.why_illegal(config, problem, target) is None:
             break
     else:
-        config = backend.default_config(problem, target)
+        config = _heuristic(as_dense(problem), target)
     if problem.hints and hasattr(backend, "follow_hints"):
         config = backend.follow_hints(config, problem, target)
     return backend.plan(problem, target, config)

@@ -1,5 +1,6 @@
 """The backend in plain torch. It works in chunks, so that its extra memory does not grow with the operands."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -60,6 +61,8 @@ def _activations(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tenso
 def _finish(total: torch.Tensor, epilogue: Epilogue, tensors: Tensors, rows: slice, columns: slice) -> None:
     y = tensors["y"]
     total = total * epilogue.alpha
+    if (divisor := tensors.get("y_scale")) is not None:
+        total /= divisor.float().reshape(())
     if epilogue.bias is not None:
         total += tensors[epilogue.bias.name].expand(y.shape)[rows, columns].float() * epilogue.beta
     y[rows, columns] = ACTIVATIONS[epilogue.activation](total) if epilogue.activation else total
@@ -102,6 +105,41 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
                     tensors["partials"][index, rows, columns] = product
             else:
                 _finish(functools.reduce(torch.add, products), problem.epilogue, tensors, rows, columns)
+    return None
+
+
+def _experts_of_nothing(problem: Problem, ends: torch.Tensor, tensors: Tensors) -> None:
+    """K or the count of experts is 0. GPUs come here too, so it reads nothing back from the device."""
+    y, bias = tensors["y"].zero_(), tensors["bias"]
+    if bias is not None and len(ends):
+        experts = torch.searchsorted(ends, torch.arange(problem.m, device=y.device), right=True)
+        addends = bias.float()[experts.clamp(max=len(ends) - 1)]
+        activation = problem.epilogue.activation
+        y.copy_(ACTIVATIONS[activation](addends) if activation else addends).masked_fill_(
+            (experts == len(ends))[:, None], 0
+        )
+
+
+def stack_gemm(problem: Problem, tensors: Tensors) -> None:
+    """A batch's y comes as (B, M, N)."""
+    if problem.stack is None or not (problem.m and problem.n):
+        return None
+    matrices, offsets, _ = problem.stack
+    x, y, bias = tensors["x"], tensors["y"], tensors.get("bias")
+    if offsets is None:
+        ends = [(index + 1) * problem.m // matrices for index in range(matrices)]
+    else:
+        bounded = tensors[offsets.name].clamp(0, problem.m).cummax(0).values
+        if not (problem.k and matrices):
+            return _experts_of_nothing(problem, bounded, tensors)
+        ends = bounded.tolist()
+        y[ends[-1] :] = 0
+    for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        own = {"x": x[start:end], "w": tensors["w"][index], "w_scales": tensors["w_scales"][index]}
+        own["y"] = y[index] if offsets is None else y[start:end]
+        if bias is not None:
+            own["bias"] = bias[index]
+        gemm(dataclasses.replace(problem, m=end - start, stack=None), tensors | own)
     return None
 
 

@@ -30,6 +30,8 @@ def narrow_x(problem: Problem, target: Target, for_library: bool) -> Plan:
 
 def why_not_library(problem: Problem) -> str | None:
     y, bias, _, _, activation = problem.epilogue
+    if problem.stack:
+        return "cuBLAS multiplies by one matrix"
     if not problem.facts.e4m3:
         return "the weights' scales span too much for e4m3"
     if bias is not None or activation is not None:

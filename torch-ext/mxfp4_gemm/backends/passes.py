@@ -66,19 +66,24 @@ def dequantize(target: Target, data: Operand, scales: Operand, m: int, k: int) -
     return _expand(target, data, scales, "y", m, k, k, QUANTIZE=False, PLANES=1, REGROUP=False)
 
 
+def staged_dtype(problem: Problem) -> torch.dtype:
+    """The type that the main loop multiplies in. Weights fit fp16 only if their scales were seen to allow it."""
+    return problem.x.dtype if problem.mode == "weight_only" and problem.facts.fp16 else torch.bfloat16
+
+
 def planes(problem: Problem) -> int:
-    """How many bf16 numbers it takes to hold one value of x: fp16 has three more bits, unless it is quantised."""
-    return 2 if problem.mode == "weight_only" and problem.x.dtype == torch.float16 else 1
+    """How many numbers of that type hold one value of x: fp16 has three more bits than bf16, unless it is quantised."""
+    return 2 if problem.mode == "weight_only" and problem.x.dtype != staged_dtype(problem) else 1
 
 
 def stage(problem: Problem, target: Target, multiple: int, regroup: bool) -> Plan:
-    """x as the main loop multiplies it, in "staged": bf16 (planes, M, K), with K padded with zeros to a multiple."""
+    """x as the main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple."""
     count, padded_k = planes(problem), round_up(problem.k, multiple)
     plan = _expand(
         target, problem.x, problem.x_scales, "staged", problem.m, problem.k, padded_k,
         QUANTIZE=problem.mode == "w4a4", PLANES=count, REGROUP=regroup,
     )  # fmt: skip
-    return plan._replace(buffers=(Buffer("staged", (count, problem.m, padded_k), torch.bfloat16),))
+    return plan._replace(buffers=(Buffer("staged", (count, problem.m, padded_k), staged_dtype(problem)),))
 
 
 def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:

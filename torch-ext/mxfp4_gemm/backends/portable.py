@@ -10,7 +10,7 @@ from ..gemm.portable import portable_kernel
 from ..layouts import cdiv, round_up
 from ..plan import Launch, Plan, Pointer, Target, chain, strided
 from ..problem import Epilogue, Problem, dense
-from . import passes
+from . import passes, stacks
 from .tuning import bucket
 
 _SHARED_BYTES = 64 * 1024  # MI300 has the least
@@ -58,16 +58,17 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     first, x = Plan(()), problem.x
     if problem.mode != "weight_only":
         first, x = passes.stage(problem, target, 32, regroup=False), dense("staged", torch.bfloat16, m, round_up(k, 32))
+    schedule, row_tiles, stack = stacks.schedule(problem, target, config.block_m)
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
         arguments = dict(
-            x=strided(x), w=Pointer("w"), w_scales=Pointer("w_scales"), m=m, N=n, K=k, SPAN=span,
+            x=strided(x), w=Pointer("w"), w_scales=Pointer("w_scales"), m=m, stack=stack, N=n, K=k, SPAN=span,
             W=problem.w.layout, W_SCALES=problem.w_scales.layout,
             BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
             **passes.epilogue_arguments(epilogue),
         )  # fmt: skip
-        grid = cdiv(m, config.block_m) * cdiv(n, config.block_n), splits, 1
+        grid = row_tiles * cdiv(n, config.block_n), splits, 1
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
         return Launch(portable_kernel, grid, arguments, options)
 
-    return chain(first, passes.split_k(problem, target, span, main))
+    return chain(first, schedule, passes.split_k(problem, target, span, main))

@@ -44,6 +44,12 @@ def bucket(m: int) -> int:
     return 1 << max(m - 1, 0).bit_length()
 
 
+def size_class(m: int) -> int:
+    """The largest M for which a heuristic chooses as it does for `m`. Buckets from 256 on are cut in two."""
+    top = bucket(m)
+    return top * 3 // 4 if top >= 256 and m <= top * 3 // 4 else top
+
+
 def key_of(task: Problem, target: Target) -> Key:
     layout = "tiled" if task.w.layout.tiled else "shuffled" if task.w.layout.shuffled else "plain"
     return Key(target.backend, target.arch, task.mode, layout, task.n, task.k)
@@ -77,7 +83,7 @@ def example(mode: str, layout: str, m: int, n: int, k: int) -> Problem:
     if layout == "tiled":
         groups, blocks = cdiv(n, TILE_ROWS), round_up(k // BLOCK, TILE_BLOCKS)
         w, w_scales = view(groups, TILE_ROWS * 16 * blocks), view(groups, TILE_ROWS * (blocks + 1))
-        facts = facts._replace(small=1, e5m2=1, e4m3=1)
+        facts = facts._replace(small=1, fp16=1, e5m2=1, e4m3=1)
     matmul = problem.MatmulOptions(facts, torch.bfloat16, mode == "w4a4")
     return problem.describe_matmul(matmul, view(m, k, torch.bfloat16), w, w_scales, None, None)
 

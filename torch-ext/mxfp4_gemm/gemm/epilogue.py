@@ -33,13 +33,27 @@ def finish(
     alpha: tl.tensor,
     beta: tl.tensor,
     ACTIVATION: tl.constexpr,
+    stack: tl.tuple = None,
+    matrix: tl.tensor = 0,
+    m: tl.tensor = 0,
 ) -> None:
-    """`rows`, `columns` and `inside` broadcast to the fp32 `total`. `bias`, `alpha` and `beta` may be None."""
+    """`rows`, `columns` and `inside` broadcast to the fp32 `total`. `bias`, `alpha` and `beta` may be None.
+
+    With a `stack`, the tile belongs to that `matrix`, and `rows` counts among all `m` rows of x.
+    """
+    y_offset, bias_offset = 0, 0
+    if stack is not None:
+        y_offset, bias_offset = matrix * stack.y_stride, matrix * stack.bias_stride
+        if stack.batch:
+            rows -= matrix * (m // stack.matrices)
+        if stack.divides:
+            total /= tl.load(stack.divisor).to(tl.float32)
     if alpha is not None:
         total *= alpha
     if bias is not None:
-        addend = tl.load(element(bias, rows, columns), mask=inside).to(tl.float32)
+        addend = tl.load(element(bias, rows, columns) + bias_offset, mask=inside).to(tl.float32)
         if beta is not None:
             addend *= beta
         total += addend
-    tl.store(element(y, rows, columns), _activate(total, ACTIVATION).to(y.pointer.dtype.element_ty), mask=inside)
+    result = _activate(total, ACTIVATION).to(y.pointer.dtype.element_ty)
+    tl.store(element(y, rows, columns) + y_offset, result, mask=inside)

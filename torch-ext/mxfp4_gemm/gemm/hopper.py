@@ -18,6 +18,7 @@ from .epilogue import finish
 from .hopper_decode import as_operand, decode, load_scales, load_words
 from .hopper_layouts import indices
 from .hopper_loads import load_loop, prefetch
+from .stacks import locate, row_tiles
 
 
 @gluon.jit
@@ -53,7 +54,7 @@ def _multiply_loop(
             for plane in gl.static_range(SPEC.planes):
                 tokens = x_tiles.index(step % SPEC.stages * SPEC.planes + plane).slice(SPEC.part * part, SPEC.part, 1)
                 pending = hopper.warpgroup_mma(
-                    as_operand(weights, SUMS, SPEC.fp8), tokens.permute((1, 0)), pending,
+                    as_operand(weights, SUMS, SPEC), tokens.permute((1, 0)), pending,
                     use_acc=not SPEC.fp8 or part % RUN > 0, is_async=True,
                 )  # fmt: skip
             if SPEC.late and part == 0 and SPEC.stages * SPEC.block_k < SPEC.span:
@@ -86,13 +87,13 @@ def _root(top: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _compute(
-    sources: gl.tuple, ring: gl.tuple, place: gl.tuple, epilogue: gl.tuple,
+    sources: gl.tuple, ring: gl.tuple, place: gl.tuple, epilogue: gl.tuple, stack: gl.tuple,
     GROUP: gl.constexpr, SPEC: gl.constexpr, ACTIVATION: gl.constexpr,
 ) -> None:  # fmt: skip
-    """All that one group's warps do. Each group has barriers of its own, so two fall out of step and fill in for each other."""
+    """All that one group's warps do. Two groups fall out of step, and so fill each other's pauses."""
     _, w, w_scales = sources
-    m, first_m, first_n, start, steps = place
-    x_tops, y, bias, alpha, beta = epilogue
+    m, first_m, height, first_n, start, steps = place
+    x_tops, y, bias, alpha, beta, matrix = epilogue
     first_n += GROUP * SPEC.rows
     prefetch(w, w_scales, first_n, start, SPEC)
     overlap.wait()
@@ -106,13 +107,13 @@ def _compute(
     RESULTS: gl.constexpr = layouts.results(SPEC.block_m, SPEC.rows)
     total = gl.convert_layout(total, RESULTS, assert_trivial=True)
     tokens, features = indices(SPEC.block_m, SPEC.rows, RESULTS)
-    present, columns = tokens < gl.minimum(m - first_m, SPEC.block_m).to(gl.int32), first_n + features
+    present, columns = tokens < height, first_n + features
     if SPEC.fp8:
         root = _root(gl.load(x_tops + first_m + tokens, mask=present, other=0))
         root *= _root(_weight_tops(w_scales, columns, SPEC))
         total = total * root * root  # in two halves, because the whole factor may lie outside fp32's range
     rows = gl.program_id(1).to(gl.int64) * m + first_m + tokens
-    finish(total, rows, columns, present & (columns < SPEC.n), y, bias, alpha, beta, ACTIVATION)
+    finish(total, rows, columns, present & (columns < SPEC.n), y, bias, alpha, beta, ACTIVATION, stack, matrix, m)
 
 
 @gluon.jit
@@ -121,7 +122,9 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     WORDS: gl.constexpr = SPEC.block_k // 8
     SCALE_WORDS: gl.constexpr = SPEC.block_k // (128 if SPEC.scale_read == "runs" else 32)
     x_tiles = gl.allocate_shared_memory(
-        X_TYPE, [SPEC.stages * SPEC.planes, SPEC.block_m, SPEC.block_k], gl.NVMMASharedLayout(128, X_TYPE.primitive_bitwidth)
+        X_TYPE,
+        [SPEC.stages * SPEC.planes, SPEC.block_m, SPEC.block_k],
+        gl.NVMMASharedLayout(128, X_TYPE.primitive_bitwidth),
     )
     w_tiles = gl.allocate_shared_memory(
         gl.int32, [SPEC.stages * SPEC.groups, SPEC.rows, WORDS], layouts.shared_words(SPEC.rows, WORDS, SPEC.w)
@@ -148,19 +151,30 @@ def hopper_kernel(
     alpha: gl.tensor,
     beta: gl.tensor,
     m: gl.tensor,
+    stack: gl.tuple,
     SPEC: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = SPEC.groups * SPEC.rows
-    tile_m, tile_n = grouped_tile(gl.program_id(0), gl.cdiv(m, SPEC.block_m), (SPEC.n + BLOCK_N - 1) // BLOCK_N, 8)
+    COLUMN_TILES: gl.constexpr = (SPEC.n + BLOCK_N - 1) // BLOCK_N
+    tile_m, tile_n = grouped_tile(gl.program_id(0), row_tiles(m, stack, SPEC.block_m), COLUMN_TILES, 8)
+    if stack is not None:
+        overlap.wait()
+    matrix, first_m, end = locate(tile_m.to(gl.int64), m, stack, SPEC.block_m)
+    if stack is not None:
+        if end == 0:
+            return
+        w += matrix * SPEC.w.matrix_stride
+        w_scales += matrix * SPEC.w_scales.matrix_stride
+    height = gl.minimum(end - first_m, SPEC.block_m).to(gl.int32)
     start = gl.program_id(1) * SPEC.span
     steps = gl.cdiv(gl.minimum(SPEC.k - start, SPEC.span), SPEC.block_k)
-    place = m, tile_m.to(gl.int64) * SPEC.block_m, tile_n.to(gl.int64) * BLOCK_N, start, steps
+    place = m, first_m, height, tile_n.to(gl.int64) * BLOCK_N, start, steps
     sources, ring = (x, w, w_scales), _allocate_ring(x.dtype.element_ty, SPEC)
     if SPEC.groups == 1:
         gl.warp_specialize(
             [
-                (_compute, (sources, ring, place, (x_tops, y, bias, alpha, beta), 0, SPEC, ACTIVATION)),
+                (_compute, (sources, ring, place, (x_tops, y, bias, alpha, beta, matrix), stack, 0, SPEC, ACTIVATION)),
                 (load_loop, (sources, ring, place, SPEC)),
             ],
             [4], [SPEC.loader_registers],
@@ -168,8 +182,9 @@ def hopper_kernel(
     else:
         gl.warp_specialize(
             [
-                (_compute, (sources, ring, place, (x_tops, y, bias, alpha, beta), 0, SPEC, ACTIVATION)),
-                (_compute, (sources, ring, place, (x_tops, y, bias, alpha, beta), gl.constexpr(1), SPEC, ACTIVATION)),
+                (_compute, (sources, ring, place, (x_tops, y, bias, alpha, beta, matrix), stack, 0, SPEC, ACTIVATION)),
+                (_compute, (sources, ring, place, (x_tops, y, bias, alpha, beta, matrix), stack,
+                            gl.constexpr(1), SPEC, ACTIVATION)),
                 (load_loop, (sources, ring, place, SPEC)),
             ],
             [4, 4], [SPEC.group_registers, SPEC.loader_registers],

@@ -4,7 +4,7 @@ Four threads share a row. Each holds words of eight weights, as (rows, thread, w
 one word from each makes 32 columns. The order of K is free as long as both operands agree:
 
 - Raw weights: a thread takes whole blocks, and `expand` regroups x to match.
-- Prepared weights to bf16: a thread takes one word of every block, whose nibbles lie so that x keeps its order.
+- Prepared weights to 16 bits: a thread takes one word of every block, whose nibbles lie so that x keeps its order.
 - Prepared weights to FP8: whole blocks again, and `narrow` regroups x.
 """
 
@@ -49,9 +49,17 @@ def load_words(tile: gl.shared_memory_descriptor, SPEC: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def _factors(words: gl.tensor, selector: gl.tensor, SMALL: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Two bytes of each word of scales, as bf16. Small ones come multiplied by 2^126."""
-    if SMALL:
+def _factors(words: gl.tensor, selector: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Two bytes of each word of scales, as 16-bit floats. Small ones come times 2^126, or times 2^14 as fp16."""
+    if SPEC.fp16:
+        # The exponent is the byte less 98, in both halves at once. Only blocks of zeros have lower scales.
+        return gl.inline_asm_elementwise(
+            """{ .reg .b32 pair, least;
+            prmt.b32 pair, $2, 0, $3;    mov.b32 least, 0x00620062;    max.s16x2 pair, pair, least;
+            mad.lo.u32 pair, pair, 1024, 0x77fe7800;    mov.b32 {$0, $1}, pair; }""",
+            "=h,=h,r,r", [words, selector], (gl.float16,) * 2, is_pure=True, pack=1,
+        )  # fmt: skip
+    elif SPEC.small:
         return gl.inline_asm_elementwise(
             """{ .reg .b32 pair;
             prmt.b32 pair, $2, 0, $3;    mad.lo.u32 pair, pair, 128, 0x3f003f00;    mov.b32 {$0, $1}, pair; }""",
@@ -84,8 +92,8 @@ def load_scales(tile: gl.shared_memory_descriptor, k: gl.tensor, tops: gl.tensor
         words = tile.load(LAYOUT)
     if SCALES.tiled and not SPEC.fp8:
         words = _by_thread(words, 1)
-        first, second = _factors(words, 0x4140, SPEC.small)
-        third, fourth = _factors(words, 0x4342, SPEC.small)
+        first, second = _factors(words, 0x4140, SPEC)
+        third, fourth = _factors(words, 0x4342, SPEC)
         return gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(ROWS, 4, BLOCKS)
     else:
         rows, blocks = indices(ROWS, BLOCKS, LAYOUT)
@@ -95,15 +103,28 @@ def load_scales(tile: gl.shared_memory_descriptor, k: gl.tensor, tops: gl.tensor
         if SPEC.fp8:
             scales = (words >> 8 * (byte & 3) & 255) - (tops - 26)
         else:
-            scales, _ = _factors(words, 0x4440 + (byte & 3), SPEC.small)
+            scales, _ = _factors(words, 0x4440 + (byte & 3), SPEC)
         return _twice(_twice(_by_thread(scales, 1)))
 
 
 @gluon.jit
-def _to_bf16(words: gl.tensor, scales: gl.tensor, SMALL: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
+def _as_tiny_fp16(words: gl.tensor) -> tuple[gl.tensor, ...]:
+    # With its sign at bit 15 and its other bits at 11-9, a nibble is an fp16 of its value times 2^-14.
+    return gl.inline_asm_elementwise(
+        """{ .reg .b32 signs, others, even, odd;
+        shl.b32 signs, $4, 4;    shl.b32 others, $4, 1;    lop3.b32 even, signs, others, 0x80808080, 0xe4;
+        shr.u32 others, $4, 3;   lop3.b32 odd, $4, others, 0x80808080, 0xe4;
+        and.b32 $2, even, 0x8e008e00;    shl.b32 even, even, 8;    and.b32 $0, even, 0x8e008e00;
+        and.b32 $3, odd, 0x8e008e00;     shl.b32 odd, odd, 8;      and.b32 $1, odd, 0x8e008e00; }""",
+        "=r,=r,=r,=r,r", [words], (gl.int32,) * 4, is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _as_tiny_bf16(words: gl.tensor) -> tuple[gl.tensor, ...]:
     # With its sign at bit 15 and its other bits at 8-6, a nibble is a bf16 of its value times 2^-126. One bit-select,
     # (a & c) | (b & ~c), gives both nibbles of a byte that shape, four bits apart.
-    first, second, third, fourth = gl.inline_asm_elementwise(
+    return gl.inline_asm_elementwise(
         """{ .reg .b32 signs, others, low, high;
         shl.b32 signs, $4, 8;    shl.b32 others, $4, 2;    lop3.b32 low, signs, others, 0x88008800, 0xe4;
         shr.u32 others, $4, 6;   lop3.b32 high, $4, others, 0x88008800, 0xe4;
@@ -111,17 +132,23 @@ def _to_bf16(words: gl.tensor, scales: gl.tensor, SMALL: gl.constexpr, HALF: gl.
         and.b32 $3, high, 0x81c081c0;    shl.b32 high, high, 4;    and.b32 $2, high, 0x81c081c0; }""",
         "=r,=r,=r,=r,r", [words], (gl.int32,) * 4, is_pure=True, pack=1,
     )  # fmt: skip
+
+
+@gluon.jit
+def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    first, second, third, fourth = _as_tiny_fp16(words) if SPEC.fp16 else _as_tiny_bf16(words)
     pairs = gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(words.shape[0], 4, 4 * words.shape[2])
     scales = _twice(_twice(scales))
     if HALF is not None:
         pairs = _pick(pairs, HALF, 2)
         scales = _pick(scales, HALF, 2)
-    if not SMALL:  # 2^126 times the scale may not be a bf16, so they are applied one after the other
+    if not SPEC.small:  # 2^126 times the scale may not be a bf16, so they are applied one after the other
         pairs = gl.inline_asm_elementwise(
             "{ .reg .b32 factor; mov.b32 factor, 0x7e807e80; mul.rn.bf16x2 $0, $1, factor; }",
             "=r,r", [pairs], gl.int32, is_pure=True, pack=1,
         )  # fmt: skip
     return gl.inline_asm_elementwise(
+        "{ .reg .b32 factor; mov.b32 factor, {$2, $2}; mul.rn.f16x2 $0, $1, factor; }" if SPEC.fp16 else
         "{ .reg .b32 factor; mov.b32 factor, {$2, $2}; mul.rn.bf16x2 $0, $1, factor; }",
         "=r,r,h", [pairs, scales], gl.int32, is_pure=True, pack=1,
     )  # fmt: skip
@@ -142,22 +169,24 @@ def decode(words: gl.tensor, scales: gl.tensor, PART: gl.constexpr, SPEC: gl.con
     scales = _pick(scales, PART * SPEC.part // (32 * WORDS), WORDS)
     if SPEC.fp8:
         return _to_e5m2(words, scales)
-    elif SPEC.part == 16:
-        return _to_bf16(words, scales, SPEC.small, PART % 2)
     else:
-        return _to_bf16(words, scales, SPEC.small, None)
+        return _to_halves(words, scales, PART % 2 if SPEC.part == 16 else None, SPEC)
 
 
 @gluon.jit
-def as_operand(registers: gl.tensor, SUMS: gl.constexpr, FP8: gl.constexpr) -> gl.tensor:
-    """Gives `decode`'s registers their type and columns, at no cost. They stay words until then, so as to stay packed."""
+def as_operand(registers: gl.tensor, SUMS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Gives `decode`'s registers their type and columns, at no cost. Until then they are words, to stay packed."""
     ROWS: gl.constexpr = registers.shape[0]
     COUNT: gl.constexpr = registers.shape[2]
-    WIDTH: gl.constexpr = 4 if FP8 else 2
-    copies = _twice(_twice(registers)) if FP8 else _twice(registers)
+    WIDTH: gl.constexpr = 4 if SPEC.fp8 else 2
+    copies = _twice(_twice(registers)) if SPEC.fp8 else _twice(registers)
     copies = copies.reshape(ROWS, 4, COUNT, WIDTH).permute(0, 2, 1, 3).reshape(ROWS, 4 * COUNT * WIDTH)
-    copies = gl.convert_layout(layouts.to_instruction_rows(copies), gl.DotOperandLayout(0, SUMS, WIDTH), assert_trivial=True)
-    if FP8:
+    copies = gl.convert_layout(
+        layouts.to_instruction_rows(copies), gl.DotOperandLayout(0, SUMS, WIDTH), assert_trivial=True
+    )
+    if SPEC.fp8:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.float8e5, is_pure=True, pack=4)
+    elif SPEC.fp16:
+        return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [copies], gl.float16, is_pure=True, pack=2)
     else:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [copies], gl.bfloat16, is_pure=True, pack=2)

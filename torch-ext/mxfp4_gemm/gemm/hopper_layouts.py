@@ -1,6 +1,6 @@
 """Which thread holds, and which shared-memory bank stores, each element of the Hopper kernel's tiles.
 
-Every layout of registers is for one group of four warps.
+Every layout of registers is for one group of four warps, and its 64 rows of the weights.
 """
 
 from triton.experimental import gluon
@@ -17,7 +17,7 @@ def by_block(rows: int, blocks: int, width: int) -> gl.DistributedLinearLayout:
     """(rows, blocks * width), with a row's blocks dealt to four threads, and two neighbouring rows to each thread."""
     columns = _powers(1, width) + _powers(4 * width, blocks * width)
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, column] for column in columns] + [[row, 0] for row in [1, *_powers(64, rows)]],
+        reg_bases=[[0, column] for column in columns] + [[1, 0]],
         lane_bases=[[0, width], [0, 2 * width], [2, 0], [4, 0], [8, 0]],
         warp_bases=[[row, 0] for row in _powers(16, 64)],
         block_bases=[],
@@ -88,6 +88,6 @@ def from_instruction_rows(tile: gl.tensor) -> gl.tensor:
 @gluon.constexpr_function
 def results(tokens: int, rows: int) -> gl.DistributedLinearLayout:
     """The sums after `from_instruction_rows`, transposed."""
-    registers = [[0, 1], [1, 0], *([token, 0] for token in _powers(8, tokens)), *([0, row] for row in _powers(64, rows))]
+    registers = [[0, 1], [1, 0], *([token, 0] for token in _powers(8, tokens))]
     lanes = [[2, 0], [4, 0], [0, 2], [0, 4], [0, 8]]
     return gl.DistributedLinearLayout(registers, lanes, [[0, 16], [0, 32]], [], [tokens, rows])

@@ -17,16 +17,16 @@ _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_
 
 
 @gluon.jit
-def _inside(
-    rows: gl.tensor, columns: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
-) -> gl.tensor:
+def _inside(rows: gl.tensor, columns: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """Only the tests that can fail. `rows` counts from `row`, and `columns` counts elements from `k`."""
     inside = (columns < SPEC.k - k) if SPEC.k % SPEC.block_k else columns >= 0
     return inside & ((rows < (SPEC.n - row).to(gl.int32)) if SPEC.n % (SPEC.groups * SPEC.rows) else rows >= 0)
 
 
 @gluon.jit
-def _copy_x(tile: gl.shared_memory_descriptor, x: gl.tensor, height: gl.tensor, k: gl.tensor, SPEC: gl.constexpr) -> None:
+def _copy_x(
+    tile: gl.shared_memory_descriptor, x: gl.tensor, height: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
+) -> None:
     """`x` points at the tile's first row."""
     VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
     rows, columns = indices(SPEC.block_m, SPEC.block_k, layouts.coalesced(SPEC.block_k, VECTOR, 8))
@@ -43,10 +43,7 @@ def _copy_weights(
     """The tile holds 32-bit words of eight weights."""
     W: gl.constexpr = SPEC.w
     WORDS: gl.constexpr = tile.shape[1]
-    if W.shuffled:
-        LAYOUT: gl.constexpr = layouts.down_rows(4, 16)
-    else:
-        LAYOUT: gl.constexpr = layouts.coalesced(WORDS, 4, 4 if W.tiled else 8)
+    LAYOUT: gl.constexpr = layouts.down_rows(4, 16) if W.shuffled else layouts.coalesced(WORDS, 4, 4 if W.tiled else 8)
     rows, words = indices(SPEC.rows, WORDS, LAYOUT)
     corner = (w + data_offsets(row, (k // 2).to(gl.int64), W)).to(gl.pointer_type(gl.int32))
     pointers = corner + (data_offsets(rows.to(gl.int64), words // 4 * 16, W) >> 2) + words % 4
@@ -62,10 +59,8 @@ def _copy_scales(
     SCALES: gl.constexpr = SPEC.w_scales
     WORDS: gl.constexpr = tile.shape[1]
     PER_WORD: gl.constexpr = SPEC.block_k // 32 // WORDS
-    if SCALES.tiled or SCALES.shuffled:
-        LAYOUT: gl.constexpr = layouts.down_rows(1, 32)
-    else:
-        LAYOUT: gl.constexpr = layouts.coalesced(WORDS, 1, 8)
+    BY_ROW: gl.constexpr = not SCALES.tiled and not SCALES.shuffled
+    LAYOUT: gl.constexpr = layouts.coalesced(WORDS, 1, 8) if BY_ROW else layouts.down_rows(1, 32)
     rows, words = indices(SPEC.rows, WORDS, LAYOUT)
     corner = scale_offsets(row, (k // 32).to(gl.int64), SCALES)
     offsets = scale_offsets(rows.to(gl.int64), (words * PER_WORD).to(gl.int64), SCALES)
@@ -80,8 +75,7 @@ def _copy_scales(
 def load_loop(sources: gl.tuple, ring: gl.tuple, place: gl.tuple, SPEC: gl.constexpr) -> None:
     x, w, w_scales = sources
     x_tiles, w_tiles, scale_tiles, filled, emptied = ring
-    m, first_m, first_n, start, steps = place
-    height = gl.minimum(m - first_m, SPEC.block_m).to(gl.int32)
+    m, first_m, height, first_n, start, steps = place
     overlap.wait()
     overlap.release()
     for step in range(steps):
@@ -92,7 +86,9 @@ def load_loop(sources: gl.tuple, ring: gl.tuple, place: gl.tuple, SPEC: gl.const
             _copy_weights(w_tiles.index(slot * SPEC.groups + group), w, row, k, SPEC)
             _copy_scales(scale_tiles.index(slot * SPEC.groups + group), w_scales, row, k, SPEC)
         for plane in gl.static_range(SPEC.planes):
-            _copy_x(x_tiles.index(slot * SPEC.planes + plane), x + (first_m + plane * m) * SPEC.x_stride, height, k, SPEC)
+            _copy_x(
+                x_tiles.index(slot * SPEC.planes + plane), x + (first_m + plane * m) * SPEC.x_stride, height, k, SPEC
+            )
         async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
         if SPEC.scale_read == "bytes":
             mbarrier.arrive(filled.index(slot))  # for the plain stores
@@ -101,9 +97,7 @@ def load_loop(sources: gl.tuple, ring: gl.tuple, place: gl.tuple, SPEC: gl.const
 
 
 @gluon.jit
-def _prefetch_runs(
-    pointers: gl.tensor, wanted: gl.tensor, size: gl.tensor
-) -> None:
+def _prefetch_runs(pointers: gl.tensor, wanted: gl.tensor, size: gl.tensor) -> None:
     """Takes the whole 16-byte pieces of `size` bytes at each pointer."""
     first = pointers.to(gl.int64)
     skipped = -first.to(gl.int32) & 15
@@ -127,5 +121,7 @@ def prefetch(w: gl.tensor, scales: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC
     if SPEC.w_scales.column_stride == 1:
         SCALE_HEIGHT: gl.constexpr = 64 if SPEC.w.tiled else 32 if SPEC.w_scales.shuffled else 1
         rows = row + order * SCALE_HEIGHT
-        pointers = scales + scale_offsets(rows, (k // 256 * 8 if SPEC.w_scales.shuffled else k // 32).to(gl.int64), SPEC.w_scales)
+        pointers = scales + scale_offsets(
+            rows, (k // 256 * 8 if SPEC.w_scales.shuffled else k // 32).to(gl.int64), SPEC.w_scales
+        )
         _prefetch_runs(pointers, (order < SPEC.rows // SCALE_HEIGHT) & (rows < SPEC.n), depth // 32 * SCALE_HEIGHT)

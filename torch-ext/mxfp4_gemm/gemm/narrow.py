@@ -14,7 +14,7 @@ from .overlap import begin_pass
 
 @triton.jit
 def look_up(words: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each word's eight nibbles as two words of FP8, given the block's eight magnitudes as the bytes of `low` and `high`."""
+    """Each word's nibbles as two words of FP8. The block's eight magnitudes are the bytes of `low` and `high`."""
     # One prmt looks up four magnitudes, another gathers the bytes whose top bits are their signs, and lop3 selects.
     return tl.inline_asm_elementwise(
         """{ .reg .b32 indices, even, signs, values;
@@ -104,7 +104,7 @@ def narrow_weights_kernel(
     W_SCALES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program expands a tile of prepared weights, 64 rows by 128, into rows for cuBLAS. Nibbles keep their order."""
+    """One program expands 64 rows by 128 of prepared weights into rows for cuBLAS. Nibbles keep their order."""
     run = (tl.program_id(0) % (PADDED_K // 128)).to(tl.int64)
     first = (tl.program_id(0) // (PADDED_K // 128)).to(tl.int64) * 64
     # Each item is half a block: two words in, and four out.
@@ -116,9 +116,14 @@ def narrow_weights_kernel(
     tops = tl.load(w_scales + top_offsets(rows, W_SCALES)).to(tl.int32)
     # Only blocks of zeros lie outside these limits.
     unit = (tl.minimum(tl.maximum(scales - tops + 133, 1), 133) << 23).to(tl.float32, bitcast=True)
-    low, high = _e4m3_bytes(0.0 * unit, 0.5 * unit, unit, 1.5 * unit), _e4m3_bytes(2 * unit, 3 * unit, 4 * unit, 6 * unit)
+    low, high = (
+        _e4m3_bytes(0.0 * unit, 0.5 * unit, unit, 1.5 * unit),
+        _e4m3_bytes(2 * unit, 3 * unit, 4 * unit, 6 * unit),
+    )
     first_four, second_four = look_up(tl.load(words), low, high)
     places = rows * (PADDED_K // 4) + run * 32 + halves % 8 * 4 + tl.arange(0, 4)[None, :]
-    tl.store(out.to(tl.pointer_type(tl.int32)) + places, tl.join(first_four, second_four).reshape(512, 4), mask=rows < N)
+    tl.store(
+        out.to(tl.pointer_type(tl.int32)) + places, tl.join(first_four, second_four).reshape(512, 4), mask=rows < N
+    )
     factor = _power_of_two(tl.maximum(tops - weights_top, -252))
     tl.store(factors + rows, factor, mask=(rows < N) & (run == 0) & (halves % 8 == 0))

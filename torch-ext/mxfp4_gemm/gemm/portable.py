@@ -9,6 +9,7 @@ import triton.language as tl
 from .addresses import data_offsets, element, grouped_tile, scale_offsets
 from .codec import decode, split_half
 from .epilogue import finish
+from .stacks import locate, row_tiles
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -21,6 +22,7 @@ def portable_kernel(
     alpha: tl.tensor,
     beta: tl.tensor,
     m: tl.tensor,
+    stack: tl.tuple,
     N: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
@@ -31,9 +33,15 @@ def portable_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    tile_m, tile_n = grouped_tile(tl.program_id(0), tl.cdiv(m, BLOCK_M), (N + BLOCK_N - 1) // BLOCK_N, 8)
+    tile_m, tile_n = grouped_tile(tl.program_id(0), row_tiles(m, stack, BLOCK_M), (N + BLOCK_N - 1) // BLOCK_N, 8)
     split = tl.program_id(1).to(tl.int64)
-    rows = (tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    matrix, first_m, end = locate(tile_m.to(tl.int64), m, stack, BLOCK_M)
+    if stack is not None:
+        if end == 0:
+            return
+        w += matrix * W.matrix_stride
+        w_scales += matrix * W_SCALES.matrix_stride
+    rows = (first_m + tl.arange(0, BLOCK_M))[:, None]
     features = tile_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = features[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -42,7 +50,7 @@ def portable_kernel(
         columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         pairs = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
         blocks = step * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)[None, :]
-        values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
+        values = tl.load(element(x, rows, columns), mask=(rows < end) & (columns < K), other=0.0)
         data = tl.load(w + data_offsets(w_rows, pairs, W), mask=(w_rows < N) & (pairs < K // 2), other=0)
         scale_pointers = w_scales + scale_offsets(w_rows, blocks, W_SCALES)
         scales = tl.load(scale_pointers, mask=(w_rows < N) & (blocks < K // 32), other=127)
@@ -52,4 +60,5 @@ def portable_kernel(
             total = tl.dot(remainder, weights, total)
         total = tl.dot(values, weights, total)
     outputs = features[None, :]
-    finish(total, split * m + rows, outputs, (rows < m) & (outputs < N), y, bias, alpha, beta, ACTIVATION)
+    inside = (rows < end) & (outputs < N)
+    finish(total, split * m + rows, outputs, inside, y, bias, alpha, beta, ACTIVATION, stack, matrix, m)

@@ -1,0 +1,90 @@
+"""Fixtures for the tests that run on every backend that the machine has."""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from mxfp4_gemm import backends
+from mxfp4_gemm.backends import tuning
+
+CUDA = torch.device("cuda", 0)
+NATIVE = backends.name_for(CUDA) if torch.cuda.is_available() else None
+ON_GPU = sorted({NATIVE, "portable"}) if NATIVE else []
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+    def put(self, *tensors):
+        moved = [tensor.to(self.device) for tensor in tensors]
+        return moved if len(moved) > 1 else moved[0]
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """torch.empty fills its result with NaN or 255, so that reading or returning unwritten memory shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _select(name, monkeypatch):
+    if name not in ("cpu", NATIVE):
+        native = backends.target_for
+        monkeypatch.setattr(
+            backends, "target_for", lambda device: native(device) and native(device)._replace(backend=name)
+        )
+    with poisoned_allocations():
+        yield Backend(name, torch.device("cpu") if name == "cpu" else CUDA)
+
+
+@pytest.fixture(params=["cpu", *ON_GPU])
+def backend(request, monkeypatch):
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=ON_GPU or [pytest.param(None, marks=pytest.mark.skip(reason="needs a GPU"))])
+def gpu(request, monkeypatch):
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    if NATIVE != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    yield from _select("hopper", monkeypatch)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch on the GPU, with its compiled kernel."""
+    from mxfp4_gemm import execute, launch, stack_ops
+
+    seen, start = [], launch.start
+
+    def record(step, tensors):
+        seen.append((step, start(step, tensors)))
+
+    # Returning no kernel keeps every call on this path.
+    for cache in (execute._prepare_gemm, execute._prepare_matmul, execute._prepare_pass, stack_ops._prepare):
+        cache.cache_clear()
+    monkeypatch.setattr(launch, "start", record)
+    return seen
+
+
+@pytest.fixture
+def force_config(tmp_path_factory, monkeypatch):
+    """Makes calls of one shape use a config, as a user would: through a tuning table."""
+
+    def write(target, mode, layout, m, n, k, config):
+        path = tmp_path_factory.mktemp("tuning") / "table.json"
+        key = tuning.Key(target.backend, target.arch, mode, layout, n, k)
+        path.write_text(tuning.dumps({key: {tuning.bucket(m): config}}))
+        monkeypatch.setenv(tuning.VARIABLE, str(path))
+
+    return write

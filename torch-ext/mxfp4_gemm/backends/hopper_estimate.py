@@ -1,0 +1,118 @@
+"""Hopper's heuristic: it estimates the time of each tile and split, and takes the least.
+
+Times are in microseconds. The constants were fitted to measurements of an H100 80GB HBM3, with a cold cache.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..layouts import TILE_ROWS, cdiv
+from ..plan import Target
+from ..problem import Problem
+from . import passes
+from .hopper_config import Config, most_stages, takes_x_as_it_is, why_illegal
+from .tuning import bucket, size_class
+
+
+class Tile(NamedTuple):
+    route: str
+    block_m: int
+    block_k: int
+    groups: int
+    most_resident: int
+    # One program's time for 1024 of K: with an SM to itself, and its share of an SM that others keep busy.
+    alone: float
+    shared: float
+
+
+TILES = (
+    Tile("bf16", 8, 256, 1, 4, 1.72, 1.44),
+    Tile("bf16", 16, 256, 1, 4, 1.72, 1.32),
+    Tile("bf16", 32, 256, 1, 4, 1.84, 1.45),
+    Tile("bf16", 32, 256, 2, 2, 2.29, 2.95),
+    Tile("bf16", 64, 256, 1, 1, 2.10, 2.10),
+    Tile("bf16", 64, 128, 1, 3, 2.54, 2.09),
+    Tile("bf16", 64, 256, 2, 1, 3.71, 3.71),
+    Tile("bf16", 128, 128, 1, 2, 2.76, 3.30),
+    Tile("bf16", 128, 128, 2, 1, 5.89, 5.89),
+    Tile("bf16", 256, 128, 1, 1, 5.92, 5.92),
+    Tile("bf16", 256, 128, 2, 1, 10.29, 10.29),
+    Tile("fp8", 32, 256, 1, 3, 1.29, 1.17),
+    Tile("fp8", 64, 256, 1, 2, 1.61, 1.36),
+    Tile("fp8", 64, 256, 2, 1, 2.84, 2.84),
+    Tile("fp8", 128, 128, 1, 2, 2.77, 2.23),
+    Tile("fp8", 128, 256, 1, 1, 2.15, 2.15),
+    Tile("fp8", 128, 256, 2, 1, 3.73, 3.73),
+)
+_WEIGHTS_PER_MICROSECOND = 3.043e6 * 32 / 17  # out of memory
+_MOST_PARTIALS = 48e6  # fp32 elements
+
+
+def _tiles(tile: Tile, problem: Problem) -> int:
+    return cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
+
+
+def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float:
+    m, n, k = size_class(problem.m), problem.n, problem.k
+    span = passes.span_of(problem, config.splits, config.block_k)
+    splits = cdiv(k, span)
+    programs = _tiles(tile, problem) * splits
+    per_unit = cdiv(programs, target.units)
+    # Scales that were not inspected, or are not small, take a second multiplication.
+    extra = 0.329 * tile.groups if tile.route == "bf16" and not problem.facts.small else 0
+    extra += (passes.planes(problem) - 1) * tile.groups * tile.block_m / 56
+
+    def wave(count: int) -> float:
+        loop = span / 1024 * max(tile.alone + extra, count * (tile.shared + extra))
+        return 2.026 + 0.005 * tile.block_m * tile.groups * count + loop if count else 0
+
+    waves, rest = divmod(per_unit, config.resident)
+    arithmetic = (waves * wave(config.resident) + wave(rest)) * (0.838 + 0.162 * programs / target.units / per_unit)
+    time = (arithmetic**4 + (n * k / _WEIGHTS_PER_MICROSECOND) ** 4) ** 0.25
+    if splits > 1:
+        time += 0.409 + 1.996e-6 * splits * m * n
+    if tile.route == "fp8":
+        return time + 1.239 + 0.817e-6 * m * k + 0.231 * k / 1024
+    return time if takes_x_as_it_is(problem) else time + 0.961
+
+
+def _library_time(problem: Problem) -> float:
+    m, n, k = size_class(problem.m), problem.n, problem.k
+    return 8.05 + 0.566e-6 * n * k + 0.379e-6 * m * k + 1.599e-9 * m * n * k
+
+
+def _fitted(tile: Tile, splits: int, problem: Problem, target: Target) -> Config | None:
+    """The tile with as many programs on an SM as the grid needs, and as deep a ring as then fits."""
+    programs = _tiles(tile, problem) * cdiv(problem.k, passes.span_of(problem, splits, tile.block_k))
+    # A short K is best taken in one step.
+    depths = (max(bucket(problem.k), 128), tile.block_k) if problem.k <= 512 else (tile.block_k,)
+    for resident in range(min(cdiv(programs, target.units), tile.most_resident), 0, -1):
+        for block_k in depths:
+            config = Config(tile.route, tile.block_m, block_k, tile.groups, splits, resident=resident)
+            config = config._replace(stages=min(most_stages(config, problem), 8 if tile.block_m <= 32 else 6))
+            if why_illegal(config, problem, target) is None:
+                return config
+    return None
+
+
+def _estimates(problem: Problem, target: Target) -> Iterator[tuple[float, Config]]:
+    m = size_class(problem.m)
+    most_splits = 1 if problem.forced_span else min(problem.k // 512, 1024 // m, int(_MOST_PARTIALS // (m * problem.n)))
+    for tile in TILES:
+        filling = (per_unit * target.units // _tiles(tile, problem) for per_unit in (0, 1, 2))
+        for splits in sorted({max(min(count, most_splits, 64), 1) for count in filling}):
+            if config := _fitted(tile, splits, problem, target):
+                yield _time(config, tile, problem, target), config
+    if why_illegal(Config("library"), problem, target) is None:
+        yield _library_time(problem), Config("library")
+
+
+def default_config(problem: Problem, target: Target) -> Config:
+    return min(_estimates(problem, target))[1]
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Config]:
+    for _, config in sorted(_estimates(problem, target))[:8]:
+        yield config
+        if config.route != "library" and config.stages > 3:
+            yield config._replace(stages=config.stages // 2 + 1)
