@@ -18,6 +18,7 @@ from .survey import Layer, join
 
 Tensors = dict[str, torch.Tensor]
 _LISTED = 5  # keys that a message spells out
+_QUANTISED_ERROR = 0.3  # relative; MXFP4 gives about 0.12, and an unrelated tensor at least 1
 
 
 def _listing(keys: Collection[str]) -> str:
@@ -84,6 +85,15 @@ def _float_state(model: nn.Module, replaced: list[Layer]) -> dict[str, Any]:
     return state
 
 
+def _agree(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = first.detach(), second.detach().to(first.device)
+    if not tolerance:
+        return torch.equal(first, second.to(first.dtype))
+    return bool(torch.dist(first.float(), second.float()) <= tolerance * first.float().norm())
+
+
 def _complete(model: nn.Module, state: dict[str, Any], given: dict[str, Any], expanded: Tensors) -> dict[str, Any]:
     """A checked value for each key of `state`. Of tied tensors a checkpoint need hold only one."""
     if unexpected := [key for key in (*given, *expanded) if key not in state]:
@@ -94,9 +104,15 @@ def _complete(model: nn.Module, state: dict[str, Any], given: dict[str, Any], ex
     values: dict[str, Any] = {}
     for keys in tied.values():
         # A float that the checkpoint holds is more exact than a quantised copy of it.
-        sources = [source[key] for source in (given, expanded) for key in keys if key in source]
+        sources = [(key, source[key]) for source in (given, expanded) for key in keys if key in source]
+        for key, value in sources[1:]:
+            first_key, first = sources[0]
+            if not _agree(first, value, _QUANTISED_ERROR if key in expanded and first_key in given else 0):
+                raise ValueError(
+                    f"{first_key} and {key} differ in state_dict; expected one tensor, as the model ties them"
+                )
         if sources:
-            values |= {key: given.get(key, sources[0]) for key in keys}
+            values |= dict.fromkeys(keys, sources[0][1])
     if missing := [key for key in state if key not in values]:
         untied = set(missing) & set(getattr(model, "_tied_weights_keys", None) or ())
         cause = "If it is tied, call model.tie_weights() first" if untied else "Is a shard missing?"

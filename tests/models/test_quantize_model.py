@@ -1,0 +1,168 @@
+"""`quantize_model` converts what it can, and says what it leaves."""
+
+import gc
+import inspect
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import mxfp4_gemm as mx
+import oracle
+from model_kit import K, M, assert_same_state, error, library, llama, mlp, quantised_twin
+
+
+def packed(model):
+    return [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, mx.Linear)]
+
+
+def test_it_works_in_place_and_frees_the_floats():
+    model = mlp().eval()
+    state, twin = quantised_twin(model)
+    floats, bias = weakref.ref(model.up.weight), model.up.bias
+    assert mx.quantize_model(model) is model
+    gc.collect()
+    assert floats() is None and model.up.bias is bias and not model.up.training
+    assert_same_state(model.state_dict(), state)
+    x = torch.randn(M, K).bfloat16()
+    assert error(model(x), twin.double()(x.double())) < 0.01
+    assert_same_state(mx.quantize_model(model, rounding="ceil").state_dict(), state)
+
+
+def test_the_options_reach_every_layer():
+    model = mlp()
+    expected = oracle.quantize(model.down.weight.detach(), "ceil")[1]
+    mx.quantize_model(model, quantize_input=True, rounding="ceil")
+    assert model.up.quantize_input and model.down.quantize_input
+    assert torch.equal(model.state_dict()["down.weight_scale"], expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["a.up", "a.down", "b.up", "b.down"]),
+        ({"skip": ()}, ["a.up", "a.down", "b.up", "b.down", "lm_head"]),
+        ({"skip": ["up", "lm_*"]}, ["a.down", "b.down"]),
+        ({"skip": iter(["a.up", "*.down"])}, ["b.up", "lm_head"]),
+        ({"skip": "a"}, ["b.up", "b.down", "lm_head"]),
+    ],
+)
+def test_skip(options, expected):
+    model = nn.ModuleDict({"a": mlp(), "b": mlp(), "lm_head": nn.Linear(32, 8)})
+    assert packed(mx.quantize_model(model, **options)) == expected
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def tied(tie):
+    embedding, head = nn.Embedding(8, 32), nn.Linear(32, 8)
+    tie(head, embedding.weight)
+    return nn.ModuleDict({"embedding": embedding, "head": head})
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.Linear(48, 8), "odd is left unquantised: its K is 48"),
+        (lambda: tied(lambda head, weight: setattr(head, "weight", weight)), "odd.head .* tied"),
+        (lambda: tied(lambda head, weight: setattr(head.weight, "data", weight.data)), "odd.head .* tied"),
+        (lambda: Doubled(32, 8), "odd .* forward of its own"),
+        (lambda: nn.MultiheadAttention(32, 2), "odd.out_proj .* reads its weight"),
+        (lambda: nn.Linear(32, 8).double(), "odd .* torch.float64"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(32, 8)), "odd .* not a plain parameter"),
+        (lambda: nn.LazyLinear(8), "odd .* not a plain parameter"),
+    ],
+)
+def test_a_layer_that_cant_be_converted_is_left_with_one_warning(make, message):
+    model = nn.ModuleDict({"fine": nn.Linear(32, 8), "odd": make()})
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match=message):
+        warnings.simplefilter("error")
+        mx.quantize_model(model)
+    assert packed(model) == []
+    with pytest.warns(UserWarning, match=message) as caught:
+        mx.quantize_model(model)
+    assert len(caught) == 1 and caught[0].filename == __file__ and packed(model) == ["fine"]
+
+
+def test_a_layer_used_twice_stays_one_layer_and_keeps_its_hooks():
+    layer, calls = nn.Linear(32, 32), []
+    handle = layer.register_forward_hook(lambda module, *_: calls.append(type(module)))
+    model = mx.quantize_model(nn.Sequential(layer, nn.ReLU(), layer))
+    model(torch.zeros(1, 32))
+    handle.remove()
+    model(torch.zeros(1, 32))
+    assert model[0] is model[2] and calls == [mx.Linear] * 2
+
+
+def test_a_meta_model_then_takes_a_state_dict():
+    state, _ = quantised_twin(mlp())
+    with torch.device("meta"):
+        model = mx.quantize_model(mlp())
+    model.load_state_dict(state, assign=True)
+    assert_same_state(model.state_dict(), state)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"rounding": "up"}, ValueError, "rounding is 'up'"),
+        ({"skip": None}, TypeError, "skip is None"),
+        ({"skip": [nn.Linear]}, TypeError, "expected patterns"),
+        ({"quantize_input": "yes"}, TypeError, "quantize_input is str"),
+        ({"model": {}}, TypeError, "model is dict"),
+        ({"model": nn.Linear(32, 8)}, TypeError, "Linear.from_float"),
+    ],
+)
+def test_bad_arguments(options, kind, message):
+    model = mlp()
+    with pytest.raises(kind, match=message):
+        mx.quantize_model(**{"model": model} | options)
+    assert packed(model) == []
+
+
+def test_a_llama_decodes_without_a_graph_break(place):
+    model = llama()
+    twin = quantised_twin(model)[1].float()
+    mx.quantize_model(model.to(place))
+    tokens = torch.randint(96, (1, 4))
+    cache = library("transformers").StaticCache(config=model.config, max_cache_len=8)
+    step = torch.compile(model, fullgraph=True, backend="aot_eager")
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    with torch.no_grad():
+        calls = zip((model, step, step, step), tokens.to(place).split(1, dim=1), strict=True)
+        logits = torch.cat([call(token, **{keyword: cache}).logits for call, token in calls], dim=1)
+        assert error(logits, twin(tokens).logits) < 0.02
+
+
+def test_gpt2s_transposed_layers():
+    transformers = library("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=96)).eval()
+    for name, parameter in model.named_parameters():
+        if ".c_" in name and parameter.dim() == 2:
+            parameter.data.copy_(oracle.dequantize(*oracle.quantize(parameter.data.T)).T)
+    tokens = torch.randint(96, (1, M))
+    expected = model(tokens).logits
+    assert len(packed(mx.quantize_model(model))) == 4
+    assert error(model(tokens).logits, expected) < 0.01
+    fresh = mx.load_quantized(transformers.GPT2LMHeadModel(model.config).eval(), model.state_dict())
+    assert torch.equal(fresh(tokens).logits, model(tokens).logits)
+
+
+def test_t5_keeps_the_layer_whose_dtype_it_reads():
+    transformers = library("transformers")
+    model = transformers.T5EncoderModel(transformers.T5Config(d_model=64, d_ff=64, num_layers=1, vocab_size=96))
+    with pytest.warns(UserWarning, match="DenseReluDense.wo is left unquantised"):
+        mx.quantize_model(model)
+    assert len(packed(model)) == 5 and model(torch.randint(96, (1, M))).last_hidden_state.isfinite().all()
+
+
+def test_other_models_experts_are_reported():
+    transformers = library("transformers")
+    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=8, vocab_size=96)
+    with pytest.warns(UserWarning, match="mlp.experts is left unquantised: only gpt-oss's"):
+        mx.quantize_model(transformers.MixtralModel(transformers.MixtralConfig(**sizes)))
