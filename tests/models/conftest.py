@@ -21,5 +21,5 @@ def place(request):
 @pytest.fixture(params=["plain", "grouped", "tiled"])
 def arrangement(request, monkeypatch):
     """Makes the CPU store weights as each GPU does. It can't multiply by them, but everything else works."""
-    monkeypatch.setattr(backends, "arrangement_for", lambda device: request.param if device.type == "cpu" else "plain")
+    monkeypatch.setattr(backends, "arrangement_for", lambda device: request.param)
     return request.param

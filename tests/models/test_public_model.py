@@ -31,16 +31,17 @@ def smol():
 
 
 @torch.no_grad()
-def test_the_logits_are_those_of_the_dequantised_model(smol, place):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_the_logits_are_those_of_the_dequantised_model(smol, place, dtype):
     transformers = library("transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=dtype)
     tokens = transformers.AutoTokenizer.from_pretrained(smol)(TEXT, return_tensors="pt").input_ids
     unquantised, twin = model(tokens).logits, quantised_twin(model)[1]
-    in_bf16 = twin(tokens).logits
+    rounded = twin(tokens).logits
     exact = twin.float()(tokens).logits
     logits = mx.quantize_model(model.to(place))(tokens.to(place)).logits
-    # As close as bf16 lets the dequantised model itself come, and far closer than the unquantised model.
-    assert error(logits, exact) < 2 * error(in_bf16, exact) < error(unquantised, exact) / 4
+    # As close as the dtype lets the dequantised model itself come, and far closer than the unquantised model.
+    assert error(logits, exact) < 2 * error(rounded, exact) < error(unquantised, exact) / 4
 
 
 def test_the_example(smol, tmp_path):

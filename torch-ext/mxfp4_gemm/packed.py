@@ -58,7 +58,7 @@ class PackedModule(nn.Module):
 
     def _hold_plain(self, slot: Slot, data: torch.Tensor, scales: torch.Tensor) -> None:
         """Takes over plain uint8 tensors, and copies them only where their device wants another layout."""
-        if data.device == scales.device and backends.arrangement_for(data.device) != "plain":
+        if not data.is_meta and data.device == scales.device and backends.arrangement_for(data.device) != "plain":
             self._hold(slot, prepare_weight(data, scales))
         else:
             facts = Facts(_PLAIN, data.shape[-2], 2 * data.shape[-1])
