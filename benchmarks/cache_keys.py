@@ -1,10 +1,12 @@
 """Lets one process find the kernels that another has compiled into Triton's cache."""
 
+import functools
 import importlib
 import pkgutil
 from types import ModuleType
 
 
+@functools.cache
 def settle(package: ModuleType, backend: str) -> None:
     """Call it before anything is compiled, in the workers and in the process that is to find their kernels.
 

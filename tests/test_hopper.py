@@ -54,9 +54,9 @@ def run(hopper, force_config, launches):
 @pytest.mark.parametrize("config, mode, layout, dtype, k", list(tile_cases()), ids=describe)
 def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
     m, n = 2 * config.block_m + 5, 208 if layout == "shuffled" else 203
-    problem, target = tuning.example(mode, "tiled" if layout == "prepared" else layout, m, n, k), None
+    problem = tuning.example(mode, "tiled" if layout == "prepared" else layout, m, n, k)
     config = config._replace(stages=min(most_stages(config, problem), 6))
-    assert why_illegal(config, problem, target) is None
+    assert why_illegal(config, problem, backends.target_for(hopper.device)) is None
     run(config, mode, layout, *calls.operands(m, n, k, dtype))
     ((step, compiled),) = (launch for launch in launches if launch[1].name == "hopper_kernel")
     assert step.arguments["SPEC"].block_m == config.block_m and step.arguments["SPEC"].fp8 == (config.route == "fp8")

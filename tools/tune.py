@@ -22,12 +22,14 @@ import build  # noqa: E402
 
 build.write_source_ops()
 
+import cache_keys  # noqa: E402
+import mxfp4_gemm  # noqa: E402
 import timing  # noqa: E402
 from mxfp4_gemm import backends  # noqa: E402
 from mxfp4_gemm.backends import tuning  # noqa: E402
 from mxfp4_gemm.problem import Mode  # noqa: E402
 from tune_cases import Case  # noqa: E402
-from tune_compile import Workers, settle_cache_keys  # noqa: E402
+from tune_compile import Workers  # noqa: E402
 from tune_search import Outcome, Timer, say, search  # noqa: E402
 from workload import SHAPES, Shape, Workload, parse_shape  # noqa: E402
 
@@ -102,7 +104,7 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda", timer: Timer =
     except (OSError, ValueError) as error:
         parser.error(f"--output: {error}")
 
-    settle_cache_keys(target)
+    cache_keys.settle(mxfp4_gemm, target.backend)
     outcomes: dict[Case, Outcome] = {}
     with contextlib.closing(Workers(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))) as workers:
         for shape, group in itertools.groupby(cases, lambda case: case.shape):

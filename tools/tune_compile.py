@@ -1,9 +1,6 @@
 """Compiles the tuner's configs in worker processes, which leave the kernels in Triton's disk cache."""
 
-import functools
-import importlib
 import multiprocessing
-import pkgutil
 import queue
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -12,7 +9,9 @@ from typing import Any
 
 import torch
 
-from mxfp4_gemm import backends, gemm
+import cache_keys
+import mxfp4_gemm
+from mxfp4_gemm import backends
 from mxfp4_gemm.plan import Launch, Target
 from mxfp4_gemm.problem import Problem
 
@@ -25,27 +24,11 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[-1 if hasattr(error, 'src') else 0].strip()}"
 
 
-@functools.cache
-def settle_cache_keys(target: Target) -> None:
-    """Call it before anything is compiled, in the workers and in the process that is to find their kernels.
-
-    In Triton 3.6 a function's key depends on which others were hashed before it. This hashes all in one order.
-    """
-    import triton
-
-    foreign = tuple({"cdna4", "hopper"} - {target.backend})
-    for name in sorted(module.name for module in pkgutil.iter_modules(gemm.__path__)):
-        if not name.startswith(foreign):
-            for value in vars(importlib.import_module(f"{gemm.__name__}.{name}")).values():
-                if isinstance(value, triton.JITFunction):
-                    _ = value.cache_key
-
-
 def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
     """Compiles each launch of the config's plan, without a GPU. Returns why that failed, if it did."""
     import offline  # needs Triton
 
-    settle_cache_keys(target)
+    cache_keys.settle(mxfp4_gemm, target.backend)
     try:
         plan = backends.module_of(target).plan(problem, target, config)
         operands = problem.x, problem.x_scales, problem.w, problem.w_scales, problem.epilogue.y

@@ -9,9 +9,10 @@ import sys
 import pytest
 
 import isa_report
+from calls import RAW_FORMS, operands
 from mxfp4_gemm.backends import cdna4, tuning
 
-from .cases import FORMS, check, kernels, operands, pinned_triton
+from .cases import check, kernels, pinned_triton
 from .device import TARGET
 
 TABLE = tuning.shipped("cdna4")
@@ -61,7 +62,7 @@ def test_the_report_meets_its_targets():
     assert not any(report["spills"] for report in (*reports, large))
 
 
-@pytest.mark.parametrize("mode, layout", FORMS)
+@pytest.mark.parametrize("mode, layout", RAW_FORMS)
 def test_the_heuristic_is_legal_for_any_shape(mode, layout):
     for m, n, k in itertools.product((1, 5, 33, 300, 70000), (16, 2112, 131072), (64, 2880, 53248)):
         problem = tuning.example(mode, layout, m, n, k)

@@ -3,21 +3,18 @@
 import pytest
 import torch
 
+import calls
 import mxfp4_gemm
 import oracle
+from calls import RAW_FORMS, operands, ragged
 from mxfp4_gemm.backends.cdna4 import Config
 
 from . import cases
-from .cases import FORMS, check, kernels, operands
+from .cases import check, kernels
 from .device import mi355x
 
 HALVES = [torch.bfloat16, torch.float16]
-every_form = pytest.mark.parametrize("mode, layout", FORMS)
-
-
-def ragged(layout, m=37, dtype=torch.bfloat16):
-    """Sizes that no tile divides, as odd as the layout allows."""
-    return operands(m, *((144, 1344) if layout == "shuffled" else (131, 1312)), dtype)
+every_form = pytest.mark.parametrize("mode, layout", RAW_FORMS)
 
 
 @every_form
@@ -40,7 +37,7 @@ def test_split_k_and_its_reduce(mode, layout):
 def test_each_partial_is_its_own_run_of_k():
     x, data, scales = ragged("shuffled", 21)
     with mi355x():
-        partials = cases.multiply("w4a4", "shuffled", x, data, scales, config={"NUM_KSPLIT": 3}, skip_reduce=True)
+        partials = calls.multiply("w4a4", "shuffled", x, data, scales, config={"NUM_KSPLIT": 3}, skip_reduce=True)
     for partial, *parts in zip(partials, x.split(512, 1), data.split(256, 1), scales.split(16, 1), strict=True):
         oracle.assert_close(partial, *oracle.product(*parts, True))
 
@@ -73,7 +70,7 @@ def test_identity_returns_the_weights_at_every_scale(mode, layout):
     scales[255] = 127
     data[253:255] &= 0xBB  # up to 1.5, which stays finite at the largest scales
     with mi355x():
-        y = cases.multiply(mode, layout, torch.eye(64, dtype=torch.bfloat16), data, scales)
+        y = calls.multiply(mode, layout, torch.eye(64, dtype=torch.bfloat16), data, scales)
     assert torch.equal(y.double(), oracle.dequantize(data, scales).T)
 
 
@@ -85,7 +82,7 @@ def test_every_value_through_the_fused_quantiser(dtype):
     x = torch.cat([values.view(-1, 128), values.view(32, -1).T.reshape(-1, 128), values.view(8, -1).T.reshape(-1, 128)])
     data, scales = oracle.quantize(torch.eye(128))
     with mi355x() as runs:
-        y = cases.multiply("w4a4", "plain", x, data, scales)
+        y = calls.multiply("w4a4", "plain", x, data, scales)
     assert kernels(runs) == ["cdna4"]
     assert torch.equal(y.double(), oracle.dequantize(*oracle.quantize(x)))
 
@@ -94,7 +91,7 @@ def test_weight_only_keeps_every_bit_of_fp16():
     values = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(torch.float16)
     x = values.masked_fill(~values.isfinite(), 0).view(-1, 128)
     with mi355x():
-        y = cases.multiply("weight_only", "shuffled", x, *oracle.quantize(torch.eye(128)))
+        y = calls.multiply("weight_only", "shuffled", x, *oracle.quantize(torch.eye(128)))
     assert torch.equal(y, x.float())
 
 
@@ -104,7 +101,7 @@ def test_weight_only_decodes_in_hardware_and_expands_nothing():
 
 
 @every_form
-@pytest.mark.parametrize("place", [cases.inset, cases.misaligned, cases.column_major])
+@pytest.mark.parametrize("place", [calls.inset, calls.misaligned, calls.column_major])
 def test_strided_operands_and_output(mode, layout, place):
     x, data, scales = operands(33, 80, 576)
     y = place(torch.full((35, 80), 3.0))
@@ -146,13 +143,13 @@ def test_atomic_add_adds_to_y(config):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.parametrize("place", [torch.clone, cases.inset])
+@pytest.mark.parametrize("place", [torch.clone, calls.inset])
 def test_gemm_a4w4(shuffled, place):
     """A shuffled group spans several rows of these tensors, so a slice has gaps inside each group."""
     x, data, scales = operands(19, 80, 576)
     (a, a_scales), bias = oracle.quantize(x), torch.randn(80)
     b = oracle.shuffle_weight(data) if shuffled else data
-    arguments = map(place, (a, b, cases.shuffled_scales(a_scales), cases.shuffled_scales(scales)))
+    arguments = map(place, (a, b, calls.shuffled_scales(a_scales), calls.shuffled_scales(scales)))
     with mi355x():
         y = mxfp4_gemm.gemm_a4w4(*arguments, bias, torch.float32, 0.5, -2.0, shuffled)
     expected, magnitude = oracle.product(x, data, scales, True)

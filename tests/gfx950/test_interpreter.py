@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import calls
 from mxfp4_gemm.backends import cdna4
 
 from . import cases, machine
@@ -154,11 +155,11 @@ def test_a_view_owns_only_its_own_elements(view):
 
 def _run_ragged_gemm(edit=None):
     with mi355x(edit):
-        cases.multiply("w4a4", "shuffled", *cases.operands(5, 48, 1344), place=cases.inset)
+        calls.multiply("w4a4", "shuffled", *calls.operands(5, 48, 1344), place=calls.inset)
 
 
 def test_the_kernel_that_faults_are_planted_in_is_sound():
-    cases.check("w4a4", "shuffled", *cases.operands(5, 48, 1344), place=cases.inset)
+    cases.check("w4a4", "shuffled", *calls.operands(5, 48, 1344), place=calls.inset)
 
 
 def test_a_mask_dropped_from_the_loads_is_caught(monkeypatch):
@@ -172,7 +173,7 @@ def test_a_mask_dropped_from_the_loads_is_caught(monkeypatch):
     monkeypatch.setattr(cdna4, "plan", unmasked)
     with pytest.raises(OutOfBounds, match="load"), mi355x():
         # A shape of its own, since plans are cached.
-        cases.multiply("w4a4", "plain", *cases.operands(5, 47, 1344), place=cases.inset)
+        calls.multiply("w4a4", "plain", *calls.operands(5, 47, 1344), place=calls.inset)
 
 
 def test_a_mask_dropped_from_the_store_is_caught():
@@ -205,8 +206,8 @@ def test_removed_barriers_are_caught():
 
 def test_what_a_kernel_leaves_unwritten_is_poison():
     with mi355x(lambda text: re.sub(r"buffer_store.*", "s_nop 0", text)):
-        partials = cases.multiply(
-            "w4a4", "shuffled", *cases.ones(4, 64, 1024), config={"NUM_KSPLIT": 2}, skip_reduce=True
+        partials = calls.multiply(
+            "w4a4", "shuffled", *calls.ones(4, 64, 1024), config={"NUM_KSPLIT": 2}, skip_reduce=True
         )
     assert partials.shape == (2, 4, 64) and partials.isnan().all()
 

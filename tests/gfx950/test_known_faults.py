@@ -3,14 +3,15 @@
 import pytest
 import torch
 
+import calls
 import mxfp4_gemm
 import oracle
+from calls import RAW_FORMS, multiply, ones, operands
 
-from . import cases
-from .cases import FORMS, check, multiply, ones, operands
+from .cases import check
 from .device import mi355x
 
-every_form = pytest.mark.parametrize("mode, layout", FORMS)
+every_form = pytest.mark.parametrize("mode, layout", RAW_FORMS)
 
 
 @pytest.mark.parametrize("pair, scale, byte", [((2, -0.625), 126, 0xA6), ((0.5, 6), 127, 0x71)], ids=["tie", "order"])
@@ -23,7 +24,7 @@ def test_quantised_bytes(pair, scale, byte):
 @every_form
 def test_the_tail_of_k_is_masked(mode, layout):
     with mi355x():
-        assert (multiply(mode, layout, *ones(3, 48, 2880), place=cases.inset) == 2880).all()
+        assert (multiply(mode, layout, *ones(3, 48, 2880), place=calls.inset) == 2880).all()
 
 
 @pytest.mark.parametrize("mode", ["w4a4", "prequantized", "weight_only"])

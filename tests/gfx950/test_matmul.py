@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import mxfp4_gemm
 import oracle
+from calls import operands
 
-from .cases import kernels, operands
+from .cases import kernels
 from .device import mi355x
 
 both_products = pytest.mark.parametrize("quantize_input", [False, True], ids=["weight_only", "w4a4"])

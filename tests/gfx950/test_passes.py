@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import calls
 import mxfp4_gemm
 import oracle
 
@@ -43,19 +44,19 @@ def test_quantize_every_value(dtype, rounding):
 
 @pytest.mark.parametrize("m, k", [(1, 32), (37, 1312), (300, 2080)])
 def test_one_launch_writes_shuffled_scales_and_their_padding(m, k):
-    x = cases.inset(cases.operands(m, 1, k)[0])
+    x = calls.inset(calls.operands(m, 1, k)[0])
     data, scales = oracle.quantize(x)
     with mi355x() as runs:
         assert_same_bytes(mxfp4_gemm.dynamic_mxfp4_quant(x, shuffle=True), (data, oracle.shuffle_scales(scales)))
     assert len(runs) == 1
 
 
-PLACES = [cases.inset, cases.misaligned, cases.column_major, cases.in_huge_storage, cases.far_apart]
+PLACES = [calls.inset, calls.misaligned, calls.column_major, cases.in_huge_storage, cases.far_apart]
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_quantize_and_dequantize_any_storage(place):
-    x, data, scales = cases.operands(19, 21, 352)
+    x, data, scales = calls.operands(19, 21, 352)
     with mi355x():
         assert_same_bytes(mxfp4_gemm.quantize(place(x)), oracle.quantize(x))
         assert torch.equal(mxfp4_gemm.dequantize(place(data), place(scales)).double(), oracle.dequantize(data, scales))

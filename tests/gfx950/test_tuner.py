@@ -5,10 +5,11 @@ import re
 
 import tune
 import tune_compile
+from calls import operands
 from mxfp4_gemm.backends import cdna4, tuning
 from mxfp4_gemm.backends.cdna4 import Config
 
-from .cases import check, kernels, operands
+from .cases import check, kernels
 from .device import TARGET, mi355x
 
 SLOW, FAST, BROKEN = Config(4, 32, 256, warps=2), Config(8, 32, 256, 2, warps=2), Config(4, 64, 256, warps=8)

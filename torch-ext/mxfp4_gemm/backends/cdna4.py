@@ -12,7 +12,7 @@ from ..gemm.cdna4 import cdna4_kernel
 from ..layouts import SCALE_GROUP, cdiv, shuffled_scales_shape
 from ..plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
 from ..problem import Epilogue, Layout, Operand, Problem, dense
-from . import passes
+from . import passes, stacks
 from .tuning import bucket
 
 
@@ -102,7 +102,8 @@ def _single_loads(config: Config, problem: Problem) -> int:
 
     def scattered(operand: Operand) -> bool:
         layout = operand.layout
-        return not operand.aligned or layout.column_stride != 1 or (layout.row_stride | layout.fold_stride) % 16 != 0
+        strides = layout.row_stride | layout.fold_stride | layout.matrix_stride
+        return not operand.aligned or layout.column_stride != 1 or strides % 16 != 0
 
     x_is_given = not config.two_pass and passes.planes(problem) == 1
     x_rows = config.block_m // (2 if problem.mode == "prequantized" else 1) * (x_is_given and scattered(problem.x))
@@ -222,7 +223,7 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
         return passes.stage(problem, target, BLOCK, regroup=False), dense("staged", torch.bfloat16, 2 * m, k), None
     if not config.two_pass:
         return Plan(()), problem.x, problem.x_scales
-    shuffle = config.block_m >= SCALE_GROUP
+    shuffle = config.block_m >= SCALE_GROUP and not problem.stack  # whose tiles start at any row
     shape = shuffled_scales_shape(m, k // BLOCK) if shuffle else (m, k // BLOCK)
     scales = dense("x_scales", torch.uint8, *shape)
     if shuffle:
@@ -235,6 +236,7 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     m, n, k = problem.m, problem.n, problem.k
     first, x, x_scales = _prepare_x(problem, target, config)
+    schedule, height, stack = stacks.schedule(problem, target, config.block_m)
     span = passes.span_of(problem, config.splits, config.block_k)
     loop = Loop(
         n, k, span, k % span != 0, config.block_m, config.block_n, config.block_k, problem.mode == "weight_only",
@@ -245,10 +247,11 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     def main(splits: int, epilogue: Epilogue) -> Launch:
         # A grid that has a compute unit for every program anyway is made as high as M's bucket, and compiled in.
         column_tiles, most_rows = cdiv(n, config.block_n), cdiv(bucket(m), config.block_m)
-        row_tiles = most_rows if most_rows <= 2 or _grid(config, problem)[1] <= target.units else 0
+        fixed = not stack and (most_rows <= 2 or _grid(config, problem)[1] <= target.units)
+        row_tiles = most_rows if fixed else 0
         operands = x, x_scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias
         arguments = dict(
-            w=Pointer("w"), w_scales=Pointer("w_scales"), x=strided(x), m=m, x_scales=strided(x_scales),
+            w=Pointer("w"), w_scales=Pointer("w_scales"), x=strided(x), m=m, x_scales=strided(x_scales), stack=stack,
             plane_stride=m * k if passes.planes(problem) == 2 else None,
             LOOP=loop, ROW_TILES=row_tiles, GROUP=config.group,
             WIDE=any(operand.extent >= 2**31 for operand in operands if operand is not None),
@@ -261,7 +264,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             "matrix_instr_nonkdim": config.mfma,
             "enable_fp_fusion": False,
         }
-        grid = (row_tiles or cdiv(m, config.block_m)) * column_tiles, splits, 1
+        grid = (row_tiles or height) * column_tiles, splits, 1
         return Launch(cdna4_kernel, grid, arguments, options)
 
-    return chain(first, passes.split_k(problem, target, span, main))
+    return chain(first, schedule, passes.split_k(problem, target, span, main))

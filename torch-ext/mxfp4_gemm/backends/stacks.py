@@ -46,7 +46,7 @@ def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, int,
     tiles = (m - busy) // block_m + busy
     plan = passes.single(
         schedule_kernel, target, tiles, 1,
-        offsets=strided(offsets), table=Pointer("table"), y=strided(y), m=m, N=problem.n, EXPERTS=matrices,
-        PADDED_EXPERTS=bucket(matrices), BLOCK_M=block_m,
+        offsets=strided(offsets), table=Pointer("table"), y=strided(y), m=m, tiles=tiles, N=problem.n,
+        EXPERTS=matrices, PADDED_EXPERTS=bucket(matrices), BLOCK_M=block_m,
     )  # fmt: skip
     return plan._replace(buffers=(Buffer("table", (tiles, 4), torch.int32),)), tiles, stack

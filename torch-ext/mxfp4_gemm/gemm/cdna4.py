@@ -9,6 +9,7 @@ import triton.language as tl
 from .addresses import grouped_tile
 from .cdna4_loop import multiply
 from .epilogue import finish
+from .stacks import locate, row_tiles
 
 XCDS = tl.constexpr(8)
 
@@ -25,20 +26,21 @@ def gather_by_xcd(program: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _place(
-    m: tl.tensor, LOOP: tl.constexpr, ROW_TILES: tl.constexpr, GROUP: tl.constexpr
+    m: tl.tensor, stack: tl.tuple, LOOP: tl.constexpr, ROW_TILES: tl.constexpr, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's row of tiles, column of tiles and split."""
     COLUMN_TILES: tl.constexpr = (LOOP.n + LOOP.block_n - 1) // LOOP.block_n
     SPLITS: tl.constexpr = (LOOP.k + LOOP.span - 1) // LOOP.span
-    row_tiles = ROW_TILES if ROW_TILES else tl.cdiv(m, LOOP.block_m)
+    height = ROW_TILES if ROW_TILES else row_tiles(m, stack, LOOP.block_m)
     tile = tl.program_id(0)
     tl.assume(tile >= 0)
-    if ROW_TILES != 1:
-        tile = gather_by_xcd(tile, row_tiles * COLUMN_TILES)
+    # The experts' spare tiles come last, so runs of consecutive numbers would leave whole XCDs idle.
+    if ROW_TILES != 1 and (stack is None or stack.batch):
+        tile = gather_by_xcd(tile, height * COLUMN_TILES)
     if ROW_TILES:
         tile_m, tile_n = tile % ROW_TILES, tile // ROW_TILES
     else:
-        tile_m, tile_n = grouped_tile(tile, row_tiles, COLUMN_TILES, GROUP)
+        tile_m, tile_n = grouped_tile(tile, height, COLUMN_TILES, GROUP)
     tl.assume(tile_m >= 0)
     tl.assume(tile_n >= 0)
     return tile_m, tile_n, tl.program_id(1) if SPLITS > 1 else tl.zeros((), tl.int32)
@@ -56,6 +58,7 @@ def cdna4_kernel(
     bias: tl.tuple,
     alpha: tl.tensor,
     beta: tl.tensor,
+    stack: tl.tuple,
     ACTIVATION: tl.constexpr,
     LOOP: tl.constexpr,
     ROW_TILES: tl.constexpr,
@@ -64,17 +67,23 @@ def cdna4_kernel(
 ) -> None:
     """ROW_TILES, unless 0, is the grid's height whatever m is, which spares divisions. WIDE makes offsets 64-bit."""
     tl.assume(m > 0)
-    tile_m, tile_n, split = _place(m, LOOP, ROW_TILES, GROUP)
+    tile_m, tile_n, split = _place(m, stack, LOOP, ROW_TILES, GROUP)
     if WIDE:
         tile_m, tile_n, split = tile_m.to(tl.int64), tile_n.to(tl.int64), split.to(tl.int64)
-    row, column = tile_m * LOOP.block_m, tile_n * LOOP.block_n
-    if ROW_TILES > 2:
-        if row >= m:
+    matrix, row, end = locate(tile_m, m, stack, LOOP.block_m)
+    column = tile_n * LOOP.block_n
+    if ROW_TILES > 2 or stack is not None:
+        if row >= end:
             return
-    total = multiply(x, x_scales, plane_stride, w, w_scales, row, m, column, split * LOOP.span, LOOP)
+    if stack is not None:
+        tl.assume(matrix >= 0)
+        tl.assume(row >= 0)
+        w += matrix * LOOP.w.matrix_stride
+        w_scales += matrix * LOOP.w_scales.matrix_stride
+    total = multiply(x, x_scales, plane_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP)
     rows = row + tl.arange(0, LOOP.block_m)[:, None]
     columns = column + tl.arange(0, LOOP.block_n)[None, :]
-    inside = rows < m
+    inside = rows < end
     if LOOP.n % LOOP.block_n:
         inside &= columns < LOOP.n
-    finish(total, split * m + rows, columns, inside, y, bias, alpha, beta, ACTIVATION)
+    finish(total, split * m + rows, columns, inside, y, bias, alpha, beta, ACTIVATION, stack, matrix, m)

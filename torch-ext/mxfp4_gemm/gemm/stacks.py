@@ -52,12 +52,13 @@ def _bounds(offsets: tl.tuple, experts: tl.tensor, m: tl.tensor, EXPERTS: tl.con
     return tl.associative_scan(tl.minimum(tl.maximum(values, 0), m), 0, _larger)
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "tiles"])
 def schedule_kernel(
     offsets: tl.tuple,
     table: tl.tensor,
     y: tl.tuple,
     m: tl.tensor,
+    tiles: tl.tensor,
     N: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -74,7 +75,7 @@ def schedule_kernel(
     tl.store(table + 4 * tile, tl.max(tl.where(owner, experts, 0)))
     tl.store(table + 4 * tile + 1, tl.max(tl.where(owner, starts + place * BLOCK_M, 0)))
     tl.store(table + 4 * tile + 2, tl.max(tl.where(owner, ends, 0)))
-    for row in range(tl.max(ends).to(tl.int64) + tile, m, tl.num_programs(0)):
+    for row in range(tl.max(ends).to(tl.int64) + tile, m, tiles):
         for start in range(0, N, 1024):
             columns = start + tl.arange(0, 1024).to(tl.int64)
             tl.store(element(y, row, columns), 0, mask=columns < N)
