@@ -1,6 +1,7 @@
 """What a `matmul` costs besides its time on the GPU: host time, compile time and scratch memory."""
 
 import functools
+import gc
 import statistics
 import tempfile
 import time
@@ -17,7 +18,8 @@ from workload import Shape, Workload
 
 MODES = {"Weight-only": False, "W4A4": True}
 HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096)]
-FIRST_CALL_SHAPE = Shape(16, 4160, 4096)  # which nothing else in the run has compiled
+# These share no kernel with each other, or with anything else in the run.
+FIRST_CALL_SHAPES = {"Weight-only": Shape(16, 4160, 4224), "W4A4": Shape(16, 4224, 4352)}
 GROWTH_SHAPES = [Shape(m, 8192, 8192) for m in (1, 10, 100, 1000, 10000)]
 _BURST = 100  # too few calls to fill the launch queue, so the host never waits for the GPU
 
@@ -52,6 +54,7 @@ def _first_call_seconds(call: Callable[[], Any]) -> float:
 
 def _scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
     call()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     y = call()
@@ -59,7 +62,7 @@ def _scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
 
 
 def measure(package: ModuleType) -> dict[str, Any]:
-    first_calls = _calls(package, Workload(FIRST_CALL_SHAPE))
+    first_calls = {name: _calls(package, Workload(shape))[name] for name, shape in FIRST_CALL_SHAPES.items()}
     results: dict[str, Any] = {
         "first_call_seconds": {name: _first_call_seconds(call) for name, call in first_calls.items()},
         "host": [],

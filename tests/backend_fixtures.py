@@ -63,7 +63,7 @@ def hopper(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch on the GPU, with its compiled kernel."""
-    from mxfp4_gemm import execute, launch, stack_ops
+    from mxfp4_gemm import execute, launch, shortcut, stack_ops
 
     seen, start = [], launch.start
 
@@ -71,8 +71,9 @@ def launches(monkeypatch):
         seen.append((step, start(step, tensors)))
 
     # Returning no kernel keeps every call on this path.
-    for cache in (execute._prepare_gemm, execute._prepare_matmul, execute._prepare_pass, stack_ops._prepare):
+    for cache in (execute._prepare_gemm, execute.prepare_matmul, execute._prepare_pass, stack_ops._prepare):
         cache.cache_clear()
+    shortcut._prepare.cache_clear()
     monkeypatch.setattr(launch, "start", record)
     return seen
 

@@ -70,11 +70,11 @@ def multiply(mode, layout, x, data, scales, place=lambda tensor: tensor, device=
     return function(*arguments, **{"dtype": torch.float32} | options)
 
 
-def check(backend, mode, layout, x, data, scales, **options):
+def check(backend, mode, layout, x, data, scales, dropped=0, **options):
     """Makes the call on a backend, compares it with the oracle and returns the result."""
     y = multiply(mode, layout, x, data, scales, device=backend.device, **options)
     expected, magnitude = oracle.product(x, data, scales, mode != "weight_only")
-    oracle.assert_close(y[: len(x)], expected, magnitude)
+    oracle.assert_close(y[: len(x)], expected, magnitude, dropped)
     if y.dtype == torch.float32 and (backend.name, mode, layout) != ("hopper", "w4a4", "prepared"):
         # Far inside the contract's bound, so that one wrong product of thousands can't hide. FP8 needs the bound.
         assert ((y[: len(x)].cpu() - expected).abs() <= 2.0**-18 * magnitude + 2.0**-149)[expected.isfinite()].all()

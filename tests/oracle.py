@@ -70,11 +70,18 @@ def product(x, data, scales, quantize_input):
     return left @ right.T, left.abs() @ right.abs().T
 
 
-def assert_close(actual, expected, magnitude):
-    """Every element is within one rounding of its type plus 2^-12 of `magnitude`, and NaN only where expected."""
+def small_products(x, data, scales):
+    """For W4A4, the summed magnitudes of the products that are over 2^13 below the largest in their run of 128."""
+    runs = zip(dequantize(*quantize(x)).split(128, 1), dequantize(data, scales).split(128, 1), strict=True)
+    products = ((left[:, None] * right).abs() for left, right in runs)
+    return sum((run * (run < 2.0**-13 * run.amax(2, keepdim=True))).sum(2) for run in products)
+
+
+def assert_close(actual, expected, magnitude, dropped=0):
+    """Each element is within a rounding, 2^-12 of `magnitude` and `dropped`. It is NaN only where that is expected."""
     assert actual.shape == expected.shape
     limits = torch.finfo(actual.dtype)
-    slack = 2.0**-12 * magnitude
+    slack = 2.0**-12 * magnitude + dropped
     bound = UNIT_ROUNDOFF[actual.dtype] * (expected.abs() + slack).clamp(min=limits.smallest_normal) + slack
     actual = actual.cpu().double()
     same = (actual == expected) | (actual.isnan() & expected.isnan())

@@ -1,5 +1,6 @@
 """With no GPU, real plans compile for each architecture. `gfx950/` goes further, and runs its machine code."""
 
+import json
 import re
 
 import pytest
@@ -74,6 +75,20 @@ def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, til
     assert (compiled.metadata.shared + 1024) * tile.most_resident <= 228 << 10
     assert hopper_sass.overlaps(instructions) and not hopper_sass.hazards(instructions)
     assert hopper_sass.hazards([line for line in instructions if "DEPBAR" not in line] + ["FADD R0, R24, R40"])
+
+
+def test_tritons_compile_hooks_can_describe_a_hopper_launch():
+    """They write its constants as JSON, and servers use them to report late compiles."""
+    plan = backends.plan_gemm(tuning.example("weight_only", "tiled", 4, 64, 128), H100, {})
+    assert json.loads(json.dumps(plan.launches[0].arguments["SPEC"]))[:2] == [64, 128]
+
+
+@pytest.mark.parametrize("m", [385, 500, 512])
+def test_a_tail_takes_the_columns_that_the_full_waves_leave(m):
+    problem, config = tuning.example("w4a4", "tiled", m, 6100, 512), hopper.Config("fp8", 128, 256, 2, tail=True)
+    _, head, tail = hopper.plan(problem, H100, config).launches
+    assert (head.grid[0], tail.grid[0]) == (132, 120)
+    assert [(step.arguments["first_column"], step.arguments["columns"]) for step in (head, tail)] == [(0, 33), (66, 30)]
 
 
 @given(

@@ -63,6 +63,16 @@ def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
     assert not hopper_sass.hazards(hopper_sass.disassemble(compiled))
 
 
+@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.groups == 2], ids=lambda tile: str(tile[:2]))
+@pytest.mark.parametrize("spare_columns", [0, 150])
+def test_odd_shapes_with_a_tail(hopper, run, launches, tile, spare_columns):
+    """Two rows of tiles fill one wave, and the spare columns are the tail."""
+    n = backends.target_for(hopper.device).units // 2 * 128 + spare_columns
+    config, mode = Config(*tile[:4], tail=True), "w4a4" if tile.route == "fp8" else "weight_only"
+    run(config, mode, "prepared", *calls.operands(tile.block_m + 3, n, 1056))
+    assert launches[-1][0].grid[0] == (6 if spare_columns else 0)
+
+
 def gaussian(m=77, n=208, k=1312):
     generator = torch.Generator().manual_seed(0)
     return torch.randn(m, k, generator=generator).bfloat16(), *oracle.quantize(torch.randn(n, k, generator=generator))
@@ -73,7 +83,16 @@ def gaussian(m=77, n=208, k=1312):
 def test_odd_shapes_on_fp8_with_outlier_channels(run, config, dtype):
     x, data, scales = gaussian()
     x[:, [5, 700, 1311]] *= 300
-    assert "narrow_x" in run(config, "w4a4", "prepared", x, data, scales, dtype=dtype)
+    dropped = oracle.small_products(x, data, scales)
+    assert "narrow_x" in run(config, "w4a4", "prepared", x, data, scales, dtype=dtype, dropped=dropped)
+
+
+@fp8_routes
+def test_fp8_keeps_13_bits_below_a_runs_largest_and_all_in_other_runs(hopper, run, config):
+    x, weights = torch.zeros(77, 1312, dtype=torch.bfloat16), oracle.quantize(torch.ones(208, 1312))
+    x[:, 0], x[:, 32:128], x[:, 128] = 1, 2.0**-13, 2.0**-20
+    assert "narrow_x" in run(config, "w4a4", "prepared", x, *weights)
+    assert (calls.multiply("w4a4", "prepared", x, *weights, device=hopper.device) == 1 + 96 / 2**13 + 2**-20).all()
 
 
 @fp8_routes
@@ -128,6 +147,19 @@ def test_a_row_longer_than_one_step_of_the_fp8_pass(run):
     x, data, scales = gaussian(5, 64, 16416)
     x[:, -1] *= 64
     assert "narrow_x" in run(FP8_ROUTES[0], "w4a4", "prepared", x, data, scales)
+
+
+@fp8_routes
+def test_fp8_takes_leading_dimensions_again_and_again(hopper, force_config, config):
+    x, data, scales = gaussian()
+    force_config(backends.target_for(hopper.device), "w4a4", "tiled", 77, 208, 1312, config)
+    weight, (expected, magnitude) = (
+        mxfp4_gemm.prepare_weight(*hopper.put(data, scales)),
+        oracle.product(x, data, scales, True),
+    )
+    for factor in 1, -2, 4:
+        y = mxfp4_gemm.matmul(hopper.put(factor * x.view(7, 11, -1)), weight, quantize_input=True)
+        oracle.assert_close(y.view(77, 208) / factor, expected, magnitude)
 
 
 def test_a_bias_leaves_cublas(hopper, force_config):

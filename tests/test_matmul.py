@@ -60,7 +60,20 @@ def test_leading_dimensions_and_out(backend, place):
     out = place(torch.zeros(expected.shape, device=backend.device))
     assert mxfp4_gemm.matmul(place(backend.put(x.view(4, 9, -1))), weight, out=out) is out
     oracle.assert_close(out, expected, magnitude)
-    oracle.assert_close(mxfp4_gemm.matmul(backend.put(x[0]), weight), expected[0, 0], magnitude[0, 0])
+    for _ in range(2):  # the second call repeats the first's launches
+        oracle.assert_close(mxfp4_gemm.matmul(backend.put(x[0]), weight), expected[0, 0], magnitude[0, 0])
+        for rows in backend.put(x.view(4, 9, -1)), place(backend.put(x.view(4, 9, -1))):
+            oracle.assert_close(mxfp4_gemm.matmul(rows, weight), expected, magnitude)
+
+
+def test_a_call_like_an_earlier_one_is_still_checked(backend):
+    x, data, scales = backend.put(*calls.ragged("plain"))
+    weight = mxfp4_gemm.prepare_weight(data, scales)
+    mxfp4_gemm.matmul(x, weight, quantize_input=True)
+    for name, value in {"quantize_input": 1.0, "activation": ["relu"], "bias": 1.0}.items():
+        with pytest.raises((TypeError, ValueError), match=name):
+            mxfp4_gemm.matmul(x, weight, **{"quantize_input": True, name: value})
+    assert mxfp4_gemm.matmul(x.requires_grad_(), weight, quantize_input=True).requires_grad
 
 
 @pytest.mark.parametrize(

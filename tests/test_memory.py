@@ -1,8 +1,10 @@
 """How much memory a call takes beside its operands."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -52,6 +54,18 @@ def test_scratch_is_bounded_whatever_the_weight(gpu, m, n, k, dtype, quantize_in
     assert torch.cuda.max_memory_allocated() - before <= 256e6 + tall.nbytes + out.nbytes
     for corner in out[:64, :64], out[-64:, -64:]:
         oracle.assert_close(corner, *oracle.product(x, data, scales, quantize_input))
+
+
+@pytest.mark.parametrize("mode, layout", calls.FORMS)
+def test_a_call_holds_nothing_until_the_next_collection(backend, mode, layout):
+    function, arguments = calls.bind(mode, layout, *calls.ragged(layout), device=backend.device)
+    function(*arguments)  # Triton's compiler may keep its arguments for a while
+    gc.disable()
+    try:
+        result = weakref.ref(function(*arguments))
+        assert result() is None
+    finally:
+        gc.enable()
 
 
 def test_a_prepared_weight_is_one_copy(backend):

@@ -116,12 +116,12 @@ def test_odd_shapes_with_shuffled_scales(backend, m, k):
     assert torch.equal(mxfp4_gemm.e8m0_shuffle(backend.put(scales)).cpu(), shuffled)
 
 
-@pytest.mark.parametrize("dtype", [*calls.HALVES, torch.float32])
-def test_every_code_dequantises_at_every_scale(backend, dtype):
+def test_every_code_dequantises_at_every_scale(backend):
     data = torch.arange(256, dtype=torch.uint8).repeat(256, 1)
     scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 16)
     typed = backend.put(data).view(torch.float4_e2m1fn_x2), backend.put(scales).view(torch.float8_e8m0fnu)
-    assert_same_values(mxfp4_gemm.dequantize(*typed, dtype), oracle.dequantize(data, scales))
+    for dtype in 2 * [*calls.HALVES, torch.float32]:  # no call may reuse the kernel of another type
+        assert_same_values(mxfp4_gemm.dequantize(*typed, dtype), oracle.dequantize(data, scales))
 
 
 def test_shuffles_follow_the_offset_formulas(backend):

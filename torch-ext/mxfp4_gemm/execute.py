@@ -4,7 +4,7 @@ Checking and planning depend on no address, so they are cached by the call's sha
 """
 
 import functools
-import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ def gemm(
 ) -> torch.Tensor:
     device = x.device
     call = _prepare_gemm(
-        backends.target_for(device), os.environ.get(tuning.VARIABLE), options,
+        backends.target_for(device), tuning.chosen(), options,
         fields(x), fields(x_scales), fields(w), fields(w_scales), fields(bias), fields(y),
     )  # fmt: skip
     tensors: dict[str, Any] = {"x": x, "x_scales": x_scales, "w": w, "w_scales": w_scales, "bias": bias, "y": y}
@@ -62,10 +62,26 @@ def gemm(
     return tensors[call.result]
 
 
+def _matmul_shape(options: MatmulOptions, x: Sequence[int], bias: Sequence[int]) -> tuple[int, ...]:
+    _, n, k = options.facts[:3]
+    if not x or x[-1] != k:
+        raise ValueError(f"x has shape {tuple(x)}; expected (..., {k}), as the weight is {(n, k)}")
+    if len(x) != 2 and problem.rows_of(bias) != 1:
+        raise ValueError(f"bias has shape {tuple(bias)}; expected ({n},), as x is not a matrix")
+    return *x[:-1], n
+
+
 @functools.lru_cache(CACHED_CALLS)
-def _prepare_matmul(target: Target | None, table: str | None, options: MatmulOptions, *operands: Any) -> Runner:
-    views = checks.infos(operands)
-    return runners.for_gemm(problem.describe_matmul(options, *views), target, table, views[0].device)[0]
+def prepare_matmul(
+    target: Target | None, table: str | None, options: MatmulOptions, *operands: Any
+) -> tuple[Runner, tuple[int, ...]]:
+    """The runner and the result's shape. x is a matrix, or it is contiguous and there is no `out`."""
+    x, data, scales, bias, out = checks.infos(operands)
+    shape = _matmul_shape(options, x.shape, bias.shape if bias else ())
+    if len(shape) != 2:
+        x = x._replace(shape=(problem.rows_of(x.shape), x.shape[-1]), strides=(x.shape[-1], 1))
+    run, _ = runners.for_gemm(problem.describe_matmul(options, x, data, scales, bias, out), target, table, x.device)
+    return run if len(shape) == 2 else runners.on_rows(run, x.shape[0]), shape
 
 
 def matmul(
@@ -76,36 +92,39 @@ def matmul(
     bias: torch.Tensor | None,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
-    _, n, k = options.facts[:3]
-    sizes, device = x.shape, x.device
-    if not sizes or sizes[-1] != k:
-        raise ValueError(f"x has shape {tuple(sizes)}; expected (..., {k}), as the weight is {(n, k)}")
-    shape, rows, given = (*sizes[:-1], n), x, out
-    if out is not None:
-        overlap.check_out(out, shape, {"x": x, "bias": bias})
-    if len(sizes) != 2:
-        if bias is not None and problem.rows_of(bias.shape) != 1:
-            raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({n},), as x is not a matrix")
-        rows = _as_rows(x)
+    if out is not None or not x.is_contiguous():
+        shape = _matmul_shape(options, x.shape, () if bias is None else bias.shape)
         if out is not None:
-            overlap.check_distinct("out", checks.info(out))
-            given = _as_rows(out)
-    run = _prepare_matmul(
-        backends.target_for(device), os.environ.get(tuning.VARIABLE), options,
-        fields(rows), fields(data), fields(scales), fields(bias), fields(given),
+            overlap.check_out(out, shape, {"x": x, "bias": bias})
+        if len(shape) != 2:
+            return _matmul_reshaped(options, x, data, scales, bias, out, shape)
+    device = x.device
+    run, shape = prepare_matmul(
+        backends.target_for(device), tuning.chosen(), options,
+        fields(x), fields(data), fields(scales), fields(bias), fields(out),
     )  # fmt: skip
     if out is None:
-        out = torch.empty(shape, dtype=options.dtype, device=device)
-        given = out if rows is x else out.view(rows.shape[0], n)
-    run({"x": rows, "w": data, "w_scales": scales, "bias": bias, "y": given})  # type: ignore[dict-item]
-    if given is not out and given is not None and given.data_ptr() != out.data_ptr():
-        out.copy_(given.view(shape))  # its strides allow no view as a matrix
+        out = torch.empty(*shape, dtype=options.dtype, device=device)
+    run({"x": x, "w": data, "w_scales": scales, "bias": bias, "y": out})  # type: ignore[dict-item]
+    return out
+
+
+def _matmul_reshaped(
+    options: MatmulOptions, x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None,
+    out: torch.Tensor | None, shape: tuple[int, ...],
+) -> torch.Tensor:  # fmt: skip
+    if out is None:
+        out = torch.empty(shape, dtype=options.dtype, device=x.device)
+    overlap.check_distinct("out", checks.info(out))
+    rows = matmul(options, _as_rows(x), data, scales, bias, _as_rows(out))
+    if rows.data_ptr() != out.data_ptr():
+        out.copy_(rows.view(shape))  # its strides allow no view as a matrix
     return out
 
 
 @functools.lru_cache(CACHED_CALLS)
-def _prepare_pass(name: str, target: Target | None, device: torch.device, *arguments: Any) -> Runner:
-    """`name` is a function of both `cpu` and `passes`."""
+def _prepare_pass(name: str, target: Target | None, device: torch.device, signature: Any, *arguments: Any) -> Runner:
+    """`name` is a function of both `cpu` and `passes`. A runner keeps the kernels of one `signature` of its tensors."""
     if target is None:
         return functools.partial(getattr(cpu, name), *arguments)
     from .backends import passes
@@ -116,7 +135,8 @@ def _prepare_pass(name: str, target: Target | None, device: torch.device, *argum
 def _run_pass(name: str, tensors: Tensors, size: int, *arguments: Any) -> None:
     if size:
         device = next(iter(tensors.values())).device
-        _prepare_pass(name, backends.target_for(device), device, *arguments)(tensors)
+        signature = tuple((tensor.dtype, tensor.data_ptr() & 15) for tensor in tensors.values())
+        _prepare_pass(name, backends.target_for(device), device, signature, *arguments)(tensors)
 
 
 def _matrix(name: str, tensor: torch.Tensor) -> Operand:

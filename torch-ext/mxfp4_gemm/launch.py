@@ -1,32 +1,27 @@
 """Runs a plan on a device's current stream."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
+from triton import knobs
 
+from . import direct
 from .checks import DATA, SCALES
 from .plan import Launch, Plan, Pointer, ScaledMatmul, Stacked, Strided, Target
 
-# Calling a compiled kernel directly saves most of a launch's host time, but leans on Triton's internals.
-# It is done only for the Triton versions and architectures on which it has run.
-_DIRECT = {("3.6", "sm_90")}
+
+def _resolve(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, Strided | Stacked):
+        return type(value)(*(_resolve(item, tensors) for item in value))
+    if isinstance(value, Pointer):
+        tensor = tensors[value.name]
+        return tensor.view(torch.uint8) if tensor.dtype in (*DATA, *SCALES) else tensor
+    return value
 
 
 def bind(launch: Launch, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     """The launch's arguments with tensors in place of pointers. Kernels take MXFP4 data and scales as uint8."""
-
-    def resolve(value: Any) -> Any:
-        if isinstance(value, Strided | Stacked):
-            return type(value)(*map(resolve, value))
-        if isinstance(value, Pointer):
-            tensor = tensors[value.name]
-            return tensor.view(torch.uint8) if tensor.dtype in (*DATA, *SCALES) else tensor
-        return value
-
-    return {name: resolve(value) for name, value in launch.arguments.items()}
+    return {name: _resolve(value, tensors) for name, value in launch.arguments.items()}
 
 
 def start(launch: Launch, tensors: dict[str, torch.Tensor]) -> Any:
@@ -34,69 +29,43 @@ def start(launch: Launch, tensors: dict[str, torch.Tensor]) -> Any:
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
 
 
-def _multiply(step: ScaledMatmul, tensors: dict[str, torch.Tensor], stream: int | None = None) -> None:
+def _multiply(step: ScaledMatmul, tensors: dict[str, torch.Tensor]) -> None:
     x, w, x_factors, w_factors = (tensors[name] for name in step)
-    y = tensors["y"]
+    y = tensors["y"].view(len(x), len(w))
     torch._scaled_mm(x, w.T, x_factors, w_factors, out_dtype=y.dtype, use_fast_accum=False, out=y)
-
-
-class _DirectLaunch:
-    """A launch whose kernel is compiled, with all but the addresses filled in."""
-
-    def __init__(self, launch: Launch, compiled: Any) -> None:
-        self.run = compiled.run
-        self.grid = launch.grid
-        values = [launch.arguments[name] for name in launch.kernel.arg_names]
-        self.values = [compiled.function, compiled.packed_metadata, None, None, None, *values]
-        places = list(enumerate(self.values))
-        self.pointers = [(place, value.name) for place, value in places if isinstance(value, Pointer)]
-        self.matrices = [
-            (place, value.pointer.name, value[1:]) for place, value in places if isinstance(value, Strided)
-        ]
-        self.stacks = [(place, value) for place, value in places if isinstance(value, Stacked)]
-
-    def __call__(self, tensors: dict[str, torch.Tensor], stream: int) -> None:
-        values = self.values.copy()
-        for place, name in self.pointers:
-            values[place] = tensors[name].data_ptr()
-        for place, name, strides in self.matrices:
-            values[place] = (tensors[name].data_ptr(), *strides)
-        for place, stack in self.stacks:
-            values[place] = tuple(tensors[item.name].data_ptr() if type(item) is Pointer else item for item in stack)
-        self.run(*self.grid, stream, *values)
 
 
 class Program:
     """A plan for one device, and for tensors of the types, strides and alignment that it was made for."""
 
+    goes_by_address = True  # so a contiguous tensor of any rank can stand for a matrix
+
     def __init__(self, plan: Plan, target: Target, device: torch.device) -> None:
         self.plan = plan
-        self.result = plan.result
         self.device = device
-        self._may_go_direct = device.type == "cuda" and (triton.__version__.rpartition(".")[0], target.arch) in _DIRECT
-        self._direct: list[Callable[[dict[str, torch.Tensor], int], None]] = []
+        self._index = device.index if device.type == "cuda" else None
+        self._launches = [step for step in plan.launches if isinstance(step, Launch)]
+        self._product = plan.launches[-1] if isinstance(plan.launches[-1], ScaledMatmul) else None
+        self._kept = [buffer for buffer in plan.buffers if buffer.name in (plan.result, *(self._product or ()))]
+        self._may_repeat = direct.is_possible(target, device)
+        self._repeat: direct.Repeat | None = None
 
     def __call__(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Adds the plan's buffers to `tensors` and launches its kernels."""
-        device = self.device
-        if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
+        """Launches the plan's kernels. A buffer that holds the result is added to `tensors`."""
+        if self._index is not None and self._index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._index):
                 return self(tensors)
-        for name, shape, dtype in self.plan.buffers:
-            tensors[name] = torch.empty(shape, dtype=dtype, device=device)
         # Profilers listen through Triton's launch hooks, which only its own dispatch feeds.
-        if self._direct and not getattr(triton.knobs.runtime.launch_enter_hook, "calls", True):
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            for direct in self._direct:
-                direct(tensors, stream)
-            return None
-        steps: list[Any] = []
-        for step in self.plan.launches:
-            if isinstance(step, ScaledMatmul):
-                _multiply(step, tensors)
-                steps.append(functools.partial(_multiply, step))
-            elif (compiled := start(step, tensors)) is not None and self._may_go_direct:
-                steps.append(_DirectLaunch(step, compiled))
-        if len(steps) == len(self.plan.launches):
-            self._direct = steps
+        repeat = None if getattr(knobs.runtime.launch_enter_hook, "calls", True) else self._repeat
+        for name, shape, dtype in self._kept if repeat else self.plan.buffers:
+            tensors[name] = torch.empty(shape, dtype=dtype, device=self.device)
+        if repeat:
+            repeat.run(tensors)
+        else:
+            kernels = [start(step, tensors) for step in self._launches]
+            if self._may_repeat and all(map(direct.can_launch, kernels)):
+                kept = {buffer.name for buffer in self._kept}
+                self._repeat = direct.Repeat(self.plan, kernels, kept, self.device.index)
+        if self._product:
+            _multiply(self._product, tensors)
         return None

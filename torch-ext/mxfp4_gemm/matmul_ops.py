@@ -103,6 +103,20 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 matmul_op.register_autograd(_backward, setup_context=_save)
 
 
+def checked_options(
+    facts: Facts, x_dtype: torch.dtype, quantize_input: bool, activation: str | None, dtype: torch.dtype | None,
+    batch_invariant: bool,
+) -> MatmulOptions:  # fmt: skip
+    if activation is not None:
+        checks.choice("activation", activation, ACTIVATIONS)
+    if dtype is not None:
+        checks.dtype("dtype", dtype, checks.FLOATS)
+    return MatmulOptions(
+        facts, dtype or x_dtype, checks.flag("quantize_input", quantize_input), activation,
+        checks.flag("batch_invariant", batch_invariant),
+    )  # fmt: skip
+
+
 def matmul(
     options: MatmulOptions, x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:

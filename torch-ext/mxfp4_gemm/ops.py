@@ -4,6 +4,7 @@ An op can't both write a tensor and return it, so an output argument has an op o
 """
 
 import torch
+from torch.autograd import forward_ad
 
 from . import checks, execute, hints, layouts, problem
 from ._ops import add_op_namespace_prefix
@@ -24,10 +25,13 @@ def is_eager(*tensors: Tensor | None) -> bool:
         or torch._C._get_tracing_state()
     ):
         return False
+    tracked = forward_ad._current_level >= 0
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
-            return False
-    return not needs_gradient(tensors)
+        if tensor is not None:
+            if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg():
+                return False
+            tracked = tracked or tensor.requires_grad
+    return not (tracked and needs_gradient(tensors))
 
 
 def detach(tensor: Tensor | None) -> Tensor | None:

@@ -63,7 +63,7 @@ class ScaledMatmul(NamedTuple):
 
 
 class Plan(NamedTuple):
-    launches: tuple[Launch | ScaledMatmul, ...]
+    launches: tuple[Launch | ScaledMatmul, ...]  # only the last may be a ScaledMatmul
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
 

@@ -23,6 +23,15 @@ def program(plan: Plan, target: Target, device: torch.device) -> Runner:
     return Program(plan, target, device)
 
 
+def on_rows(run: Runner, m: int) -> Runner:
+    """Lets `run` take contiguous x and y of any rank, with `m` rows."""
+
+    def flattened(tensors: Tensors) -> None:
+        run(tensors | {name: tensors[name].view(m, tensors[name].shape[-1]) for name in ("x", "y")})
+
+    return run if getattr(run, "goes_by_address", False) else flattened
+
+
 def _in_row_chunks(task: Problem, step: int, make: Callable[[Problem], Runner]) -> Runner:
     whole, last = (make(dataclasses.replace(task, m=rows)) for rows in (step, task.m % step or step))
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from . import backends, checks, matmul_ops, stack_ops
-from .backends.cpu import ACTIVATIONS
+from . import backends, checks, matmul_ops, shortcut, stack_ops
 from .backends.tuning import size_class
 from .problem import MatmulOptions
 from .weight import Weight
@@ -26,17 +25,11 @@ def _options(
     _check_weight("weight", weight)
     if bias is not None:
         checks.tensor("bias", bias)
-    if activation is not None:
-        checks.choice("activation", activation, ACTIVATIONS)
-    if dtype is not None:
-        checks.dtype("dtype", dtype, checks.FLOATS)
-    if out is not None:
-        checks.tensor("out", out)
-        dtype = out.dtype
-    return MatmulOptions(
-        weight._facts, dtype or x.dtype, checks.flag("quantize_input", quantize_input), activation,
-        checks.flag("batch_invariant", batch_invariant),
-    )  # fmt: skip
+    options = matmul_ops.checked_options(weight._facts, x.dtype, quantize_input, activation, dtype, batch_invariant)
+    if out is None:
+        return options
+    checks.tensor("out", out)
+    return MatmulOptions(options.facts, out.dtype, *options[2:])
 
 
 def matmul(
@@ -56,6 +49,10 @@ def matmul(
     `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has the
     same bits whatever the other rows are and however many. Without `out`, x and `bias` get gradients.
     """
+    if out is None:
+        result = shortcut.matmul(x, weight, bias, quantize_input, activation, dtype, batch_invariant)
+        if result is not None:
+            return result
     options = _options(x, weight, quantize_input, bias, activation, dtype, out, batch_invariant)
     if weight._data.dim() != 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (N, K). grouped_matmul takes a stack")

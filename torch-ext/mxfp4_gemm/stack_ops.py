@@ -1,7 +1,6 @@
 """Runs `grouped_matmul` and `batched_gemm_a16wfp4`: directly when eager, else as torch ops with fakes."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ def _prepare(describe: Any, target: Target | None, table: str | None, *operands:
 def _runner(describe: tuple[Any, ...], *tensors: Tensor | None) -> runners.Runner:
     """`describe` is a function of `stack_problem`, then its arguments that come before the tensors."""
     target = backends.target_for(tensors[0].device)  # type: ignore[union-attr]
-    return _prepare(describe, target, os.environ.get(tuning.VARIABLE), *map(fields, tensors))
+    return _prepare(describe, target, tuning.chosen(), *map(fields, tensors))
 
 
 def _run_grouped(

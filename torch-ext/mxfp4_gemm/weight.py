@@ -1,10 +1,25 @@
 """A weight that is prepared once for the device that multiplies by it."""
 
+import dataclasses
+import functools
 from typing import Any, NoReturn
 
 import torch
 
 from . import backends, checks, storage
+from .ops import is_eager
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Signature:
+    """All that planning may know of a matrix. Like weights share one object, so that it is quick to look up."""
+
+    facts: storage.Facts
+    data: Any  # as `checks.fields` gives them
+    scales: Any
+
+
+_signature = functools.lru_cache(1024)(Signature)
 
 
 class Weight:
@@ -13,10 +28,11 @@ class Weight:
     It pickles in the plain layout, so a pickle opens on any device.
     """
 
-    __slots__ = ("_data", "_facts", "_scales")
+    __slots__ = ("_data", "_facts", "_scales", "_signature")
     _data: torch.Tensor
     _scales: torch.Tensor
     _facts: storage.Facts
+    _signature: Signature | None  # of one matrix, whose tensors no one else holds
 
     def __init__(self, *arguments: Any) -> None:
         raise TypeError("Weight can't be called; expected prepare_weight(data, scales)")
@@ -63,7 +79,11 @@ def prepare_weight(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     checks.rank("data", data.shape, "(N, K/2) or (E, N, K/2)", 2, 3)
     checks.packed_pair(data, scales)
     arrangement = backends.arrangement_for(data.device)
-    return assemble(*storage.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), arrangement))
+    data, scales, facts = storage.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), arrangement)
+    weight = assemble(data, scales, facts)
+    if data.dim() == 2 and is_eager(data, scales):
+        object.__setattr__(weight, "_signature", _signature(facts, checks.fields(data), checks.fields(scales)))
+    return weight
 
 
 def assemble(data: torch.Tensor, scales: torch.Tensor, facts: storage.Facts) -> Weight:
@@ -72,6 +92,7 @@ def assemble(data: torch.Tensor, scales: torch.Tensor, facts: storage.Facts) -> 
     object.__setattr__(weight, "_data", data)
     object.__setattr__(weight, "_scales", scales)
     object.__setattr__(weight, "_facts", facts)
+    object.__setattr__(weight, "_signature", None)
     return weight
 
 

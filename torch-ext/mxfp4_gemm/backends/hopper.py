@@ -10,7 +10,7 @@ from ..layouts import TILE_ROWS, cdiv, round_up
 from ..plan import Launch, Plan, Pointer, Strided, Target, chain
 from ..problem import Epilogue, Layout, Problem
 from . import fp8, passes, portable, stacks
-from .hopper_config import Config, registers, scale_read, takes_x_as_it_is, why_illegal
+from .hopper_config import Config, head_columns, registers, scale_read, takes_x_as_it_is, why_illegal
 from .hopper_estimate import candidates, default_config
 
 __all__ = ["Config", "candidates", "default_config", "plan", "why_illegal"]
@@ -42,6 +42,17 @@ class Spec(NamedTuple):
     late: bool  # a stage is handed back once the next step's first matrix instruction is under way
 
 
+class _Constants(Spec):
+    """Triton 3.6 takes a field of a constant for a constant only if it is wrapped too.
+
+    The items stay plain, because Triton writes them as JSON for its compile hooks.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return tl.constexpr(value) if name in Spec._fields else value
+
+
 def _has_whole_blocks(problem: Problem) -> bool:
     """Whether each block of the weights is an aligned 16 bytes. The portable backend takes any others."""
     w, scales = problem.w.layout, problem.w_scales.layout
@@ -61,36 +72,43 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
     return first, "staged", round_up(problem.k, fp8.RUN), round_up(problem.k, fp8.RUN)
 
 
+def _constants(problem: Problem, config: Config, span: int, x_stride: int, x_columns: int) -> _Constants:
+    narrow, stages = config.route == "fp8", min(config.stages, span // config.block_k)
+    return _Constants(
+        problem.n, problem.k, span, passes.planes(problem), x_stride, x_columns, problem.w.layout,
+        problem.w_scales.layout, scale_read(problem), bool(problem.facts.small), narrow,
+        passes.staged_dtype(problem) == torch.float16, config.block_m, TILE_ROWS, config.block_k, config.groups, stages,
+        16 if config.block_m >= 128 and not narrow else 32, *registers(config)[1:],
+        config.block_m <= 128 and stages > 2,
+    )  # fmt: skip
+
+
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     if not _has_whole_blocks(problem):
         return portable.plan(problem, target, portable.default_config(stacks.as_dense(problem), target))
     if config.route == "library":
         return fp8.library_plan(problem, target)
-    narrow = config.route == "fp8"
     span = passes.span_of(problem, config.splits, config.block_k)
     first, x, x_stride, x_columns = _prepare_x(problem, target, config)
     schedule, row_tiles, stack = stacks.schedule(problem, target, config.block_m)
-    launch_registers, group_registers, loader_registers = registers(config)
-    stages = min(config.stages, span // config.block_k)
-    spec = Spec(
-        problem.n, problem.k, span, passes.planes(problem), x_stride, x_columns, problem.w.layout,
-        problem.w_scales.layout, scale_read(problem), bool(problem.facts.small), narrow,
-        passes.staged_dtype(problem) == torch.float16, config.block_m, TILE_ROWS, config.block_k, config.groups, stages,
-        16 if config.block_m >= 128 and not narrow else 32, group_registers, loader_registers,
-        config.block_m <= 128 and stages > 2,
-    )  # fmt: skip
-    # Triton 3.6 takes a field of a constant for a constant only if it is wrapped too.
-    constants: Any = Spec(*map(tl.constexpr, spec))
 
-    def main(splits: int, epilogue: Epilogue) -> Launch:
+    def main(splits: int, epilogue: Epilogue, tile: Config = config, share: range | None = None) -> Launch:
+        """Over all columns of tiles, or a share of them."""
         arguments = dict(
-            x=Pointer(x), x_tops=Pointer("x_rows") if narrow else None, w=Pointer("w"), w_scales=Pointer("w_scales"),
-            m=problem.m, stack=stack, SPEC=constants, **passes.epilogue_arguments(epilogue),
+            x=Pointer(x), x_tops=Pointer("x_rows") if tile.route == "fp8" else None, w=Pointer("w"),
+            w_scales=Pointer("w_scales"), m=problem.m, stack=stack,
+            first_column=None if share is None else share.start, columns=None if share is None else len(share),
+            SPEC=_constants(problem, tile, span, x_stride, x_columns), **passes.epilogue_arguments(epilogue),
         )  # fmt: skip
         if epilogue.y.layout.column_stride == 1:  # then the row stride can't follow M, and constants make stores cheap
             arguments["y"] = Strided(Pointer(epilogue.y.name), tl.constexpr(epilogue.y.layout.row_stride), 1)
-        grid = row_tiles * cdiv(problem.n, config.groups * TILE_ROWS), splits, 1
-        options = {"num_warps": 4, "maxnreg": launch_registers, "launch_pdl": True, "enable_fp_fusion": False}
-        return Launch(hopper_kernel, grid, arguments, options)
+        columns = cdiv(problem.n, tile.groups * TILE_ROWS) if share is None else len(share)
+        options = {"num_warps": 4, "maxnreg": registers(tile)[0], "launch_pdl": True, "enable_fp_fusion": False}
+        return Launch(hopper_kernel, (row_tiles * columns, splits, 1), arguments, options)
 
+    if config.tail and span >= problem.k and stack is None:
+        # A tail with no columns launches nothing. It stays in the plan, so that every M of a class compiles the same.
+        head = head_columns(config, problem.m, problem.n, target)
+        shares = {config: range(head), config._replace(groups=1): range(2 * head, cdiv(problem.n, TILE_ROWS))}
+        return chain(first, Plan(tuple(main(1, problem.epilogue, *pair) for pair in shares.items())))
     return chain(first, schedule, passes.split_k(problem, target, span, main))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..layouts import TILE_ROWS
+from ..layouts import TILE_ROWS, cdiv
 from ..plan import Target
 from ..problem import Problem
 from . import fp8, passes
@@ -21,6 +21,8 @@ class Config(NamedTuple):
     # Programs that may share an SM. A launch that overlaps the one before it fills whichever SMs are free first,
     # so without a limit some would get several programs and others none.
     resident: int = 1
+    # If the last wave of tiles would leave half of the SMs idle, a second launch takes its columns with one group.
+    tail: bool = False
 
 
 _CHOICES = {
@@ -65,6 +67,13 @@ def registers(config: Config) -> tuple[int, int, int]:
     return launch, min((launch * (config.groups + 1) - loader) // config.groups // 8 * 8, 256), loader
 
 
+def head_columns(config: Config, m: int, n: int, target: Target) -> int:
+    """How many columns of tiles the first launch takes, where the config has a tail."""
+    rows, columns = cdiv(m, config.block_m), cdiv(n, 2 * TILE_ROWS)
+    head = rows * columns // target.units * target.units // rows
+    return head if head and 2 * rows * (columns - head) <= target.units else columns
+
+
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     for name, choices in _CHOICES.items():
         if getattr(config, name) not in choices:
@@ -75,6 +84,8 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return "FP8 needs W4A4 and prepared weights whose scales allow it"
     if config.route == "library":
         return fp8.why_not_library(problem)
+    if config.tail and ((config.groups, config.splits, config.resident) != (2, 1, 1) or problem.stack):
+        return "a tail needs two groups, one split, one resident program and one matrix"
     steps = passes.span_of(problem, config.splits, config.block_k) // config.block_k
     if config.stages < min(steps, 2):
         return "more than one step needs two stages"

@@ -10,7 +10,7 @@ from ..layouts import TILE_ROWS, cdiv
 from ..plan import Target
 from ..problem import Problem
 from . import passes
-from .hopper_config import Config, most_stages, takes_x_as_it_is, why_illegal
+from .hopper_config import Config, head_columns, most_stages, takes_x_as_it_is, why_illegal
 from .tuning import bucket, size_class
 
 
@@ -28,7 +28,8 @@ class Tile(NamedTuple):
 TILES = (
     Tile("bf16", 8, 256, 1, 4, 1.72, 1.44),
     Tile("bf16", 16, 256, 1, 4, 1.72, 1.32),
-    Tile("bf16", 32, 256, 1, 4, 1.84, 1.45),
+    Tile("bf16", 32, 128, 1, 4, 2.30, 1.39),
+    Tile("bf16", 32, 256, 1, 3, 1.84, 1.45),
     Tile("bf16", 32, 256, 2, 2, 2.29, 2.95),
     Tile("bf16", 64, 256, 1, 1, 2.10, 2.10),
     Tile("bf16", 64, 128, 1, 3, 2.54, 2.09),
@@ -45,6 +46,7 @@ TILES = (
     Tile("fp8", 128, 256, 2, 1, 3.73, 3.73),
 )
 _WEIGHTS_PER_MICROSECOND = 3.043e6 * 32 / 17  # out of memory
+_TAIL, _LAUNCH = 0.59, 1.0  # a wave with one group over a wave with two, and the gap before it
 _MOST_PARTIALS = 48e6  # fp32 elements
 
 
@@ -57,7 +59,7 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
     span = passes.span_of(problem, config.splits, config.block_k)
     splits = cdiv(k, span)
     programs = _tiles(tile, problem) * splits
-    per_unit = cdiv(programs, target.units)
+    per_unit: float = cdiv(programs, target.units)
     # Scales that were not inspected, or are not small, take a second multiplication.
     extra = 0.329 * tile.groups if tile.route == "bf16" and not problem.facts.small else 0
     extra += (passes.planes(problem) - 1) * tile.groups * tile.block_m / 56
@@ -66,8 +68,12 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
         loop = span / 1024 * max(tile.alone + extra, count * (tile.shared + extra))
         return 2.026 + 0.005 * tile.block_m * tile.groups * count + loop if count else 0
 
-    waves, rest = divmod(per_unit, config.resident)
-    arithmetic = (waves * wave(config.resident) + wave(rest)) * (0.838 + 0.162 * programs / target.units / per_unit)
+    waves, rest = divmod(int(per_unit), config.resident)
+    arithmetic = waves * wave(config.resident) + wave(rest)
+    if config.tail and head_columns(config, m, n, target) * 2 * TILE_ROWS < n:
+        arithmetic -= (1 - _TAIL) * wave(1) - _LAUNCH
+        per_unit -= 0.5
+    arithmetic *= 0.838 + 0.162 * programs / target.units / per_unit
     time = (arithmetic**4 + (n * k / _WEIGHTS_PER_MICROSECOND) ** 4) ** 0.25
     if splits > 1:
         time += 0.409 + 1.996e-6 * splits * m * n
@@ -91,7 +97,8 @@ def _fitted(tile: Tile, splits: int, problem: Problem, target: Target) -> Config
             config = Config(tile.route, tile.block_m, block_k, tile.groups, splits, resident=resident)
             config = config._replace(stages=min(most_stages(config, problem), 8 if tile.block_m <= 32 else 6))
             if why_illegal(config, problem, target) is None:
-                return config
+                with_tail = config._replace(tail=programs > target.units)
+                return with_tail if why_illegal(with_tail, problem, target) is None else config
     return None
 
 
@@ -116,3 +123,5 @@ def candidates(problem: Problem, target: Target) -> Iterator[Config]:
         yield config
         if config.route != "library" and config.stages > 3:
             yield config._replace(stages=config.stages // 2 + 1)
+        if config.tail:
+            yield config._replace(tail=False)

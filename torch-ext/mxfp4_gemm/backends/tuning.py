@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -18,6 +19,7 @@ from ..problem import Problem
 from ..storage import Facts
 
 VARIABLE = "MXFP4_GEMM_TUNING"
+_ENCODED = VARIABLE if os.name == "nt" else VARIABLE.encode()
 VERSION = 1
 BACKENDS = ("cdna4", "hopper", "portable")
 LAYOUTS = ("plain", "shuffled", "tiled")  # in the order of storage.ARRANGEMENTS
@@ -33,6 +35,13 @@ class Key(NamedTuple):
 
 
 Table = dict[Key, dict[int, Any]]  # the inner keys are each bucket's largest M
+
+
+def chosen() -> str | None:
+    """The path of the user's table."""
+    # Every call asks, and os.environ takes a microsecond to raise and catch a KeyError.
+    encoded = getattr(os.environ, "_data", None)
+    return os.environ.get(VARIABLE) if encoded is None or _ENCODED in encoded else None
 
 
 def has_triton() -> bool:

@@ -140,7 +140,7 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     return x_tiles, w_tiles, scale_tiles, filled, emptied
 
 
-@gluon.jit(do_not_specialize=["m"])
+@gluon.jit(do_not_specialize=["m", "first_column", "columns"])
 def hopper_kernel(
     x: gl.tensor,
     x_tops: gl.tensor,
@@ -152,12 +152,19 @@ def hopper_kernel(
     beta: gl.tensor,
     m: gl.tensor,
     stack: gl.tuple,
+    first_column: gl.tensor,
+    columns: gl.tensor,
     SPEC: gl.constexpr,
     ACTIVATION: gl.constexpr,
 ) -> None:
+    """The grid covers `columns` columns of tiles from `first_column` on, or all if those are None."""
     BLOCK_N: gl.constexpr = SPEC.groups * SPEC.rows
     COLUMN_TILES: gl.constexpr = (SPEC.n + BLOCK_N - 1) // BLOCK_N
-    tile_m, tile_n = grouped_tile(gl.program_id(0), row_tiles(m, stack, SPEC.block_m), COLUMN_TILES, 8)
+    tile_m, tile_n = grouped_tile(
+        gl.program_id(0), row_tiles(m, stack, SPEC.block_m), COLUMN_TILES if columns is None else columns, 8
+    )
+    if first_column is not None:
+        tile_n += first_column
     if stack is not None:
         overlap.wait()
     matrix, first_m, end = locate(tile_m.to(gl.int64), m, stack, SPEC.block_m)
