@@ -77,6 +77,15 @@ def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, til
     assert hopper_sass.hazards([line for line in instructions if "DEPBAR" not in line] + ["FADD R0, R24, R40"])
 
 
+@pytest.mark.parametrize("dtype, last", [(torch.bfloat16, "rescale_kernel"), (torch.float16, "narrow_x_kernel")])
+def test_the_passes_around_cublas_compile(force_config, monkeypatch, dtype, last):
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments, **options: None)
+    force_config(H100, "w4a4", "tiled", 77, 208, 8320, hopper.Config("library"))
+    operands = calls.ones(77, 208, 8320)
+    launches = offline.compile_call(H100, lambda: calls.multiply("w4a4", "prepared", *operands, dtype=dtype))
+    assert launches[-1][1].name == last
+
+
 def test_tritons_compile_hooks_can_describe_a_hopper_launch():
     """They write its constants as JSON, and servers use them to report late compiles."""
     plan = backends.plan_gemm(tuning.example("weight_only", "tiled", 4, 64, 128), H100, {})

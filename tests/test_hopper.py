@@ -112,17 +112,34 @@ def test_fp8_takes_rows_of_any_size(run, config, x_power, w_power):
 
 
 @fp8_routes
-@pytest.mark.parametrize("span", [14, 15, 26, 27, 60])
+@pytest.mark.parametrize("span", [11, 12, 26, 27, 60])
 def test_wide_scales_are_exact_or_leave_fp8(hopper, run, launches, config, span):
     _, data, scales = calls.operands(1, 208, 1312)
     scales[:], scales[:, 1::2], x = 128, 128 - span, torch.eye(1312, dtype=torch.bfloat16)[:77]
     data[:, 32:48], scales[:, 2] = 0x80, 0  # zeros are exact at any scale
     kernels = run(config, "w4a4", "prepared", x, data, scales)
-    assert ("narrow_weights" in kernels) == (config.route == "library" and span <= 14)
+    assert ("narrow_weights" in kernels) == (config.route == "library" and span <= 11)
     if config.route == "fp8":
         assert ("narrow_x" in kernels) == (span <= 26)
     y = calls.multiply("w4a4", "prepared", x, data, scales, device=hopper.device)
     assert torch.equal(y.cpu().double(), oracle.dequantize(data, scales).T[:77])
+
+
+@pytest.mark.parametrize("dtype", [*calls.HALVES, torch.float32])
+@pytest.mark.parametrize("top, span", [(128, 11), (128, 12), (64, 11), (62, 11), (160, 0), (162, 0)])
+def test_odd_shapes_through_cublas_with_one_factor_or_many(hopper, run, top, span, dtype):
+    """Rows of x lie inside, across and outside the sizes that share a factor. Each sum has one product, so is exact."""
+    _, data, scales = calls.operands(1, 2064, 352)
+    scales[:], scales[1::2] = top, top - span
+    sizes, x = 2.0 ** torch.arange(-40, 41), torch.zeros(163, 352, dtype=torch.bfloat16)
+    x[:81, 5], x[81:162, 351] = 1.5 * sizes, -sizes
+    x[:81, 200], x[81:162, 0], data[:, 100], data[:, 0] = 2**20 * sizes, 8 * sizes, 0, 0
+    if dtype == torch.float16:
+        x[(oracle.product(x, data, scales, True)[0].abs() > 65504).any(1)] = 0
+    kernels = run(Config("library"), "w4a4", "prepared", x, data, scales, dtype=dtype)
+    assert ("rescale" in kernels) == (64 <= top <= 160 and span <= 11 and dtype != torch.float16)
+    y = calls.multiply("w4a4", "prepared", x, data, scales, device=hopper.device, dtype=dtype)
+    assert torch.equal(y.cpu(), oracle.product(x, data, scales, True)[0].to(dtype))
 
 
 @fp8_routes

@@ -12,7 +12,7 @@ import torch
 import triton
 
 from .layouts import round_up
-from .plan import Launch, Plan, Pointer, Stacked, Strided, Target
+from .plan import Buffer, Launch, Pointer, Stacked, Strided, Target
 
 _HAS_RUN = {("3.6", "sm_90")}
 _ALIGNMENT = 512  # of torch's own allocations
@@ -24,10 +24,10 @@ def is_possible(target: Target, device: torch.device) -> bool:
 
 def can_launch(compiled: Any) -> bool:
     """Not a kernel that wants memory from Triton, as an instrumented one does."""
-    return compiled is not None and not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size)
+    return not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size)
 
 
-class _Launch:
+class Kernel:
     """The arguments of a compiled kernel's launcher, with all but the stream and the addresses filled in."""
 
     def __init__(self, launch: Launch, compiled: Any) -> None:
@@ -59,20 +59,16 @@ class _Launch:
 
 
 class Repeat:
-    """For a plan whose first launches have been compiled to `kernels`. It runs those launches, on the current device.
+    """Runs steps on the current device. Each is a `Kernel`, or a function of the tensors that needs no `scratch`."""
 
-    `kept` names the plan's buffers that must be tensors, and that the caller allocates.
-    """
-
-    def __init__(self, plan: Plan, kernels: Sequence[Any], kept: set[str], index: int) -> None:
-        self._launches = list(map(_Launch, plan.launches, kernels))  # type: ignore[arg-type]
-        self._index, self._scratch_bytes = index, 0
+    def __init__(self, steps: Sequence[Any], scratch: Sequence[Buffer], index: int) -> None:
+        self._steps, self._index, self._scratch_bytes = steps, index, 0
         self._offsets: dict[str, int] = {}
-        for name, shape, dtype in plan.buffers:
-            if name not in kept:
-                self._offsets[name] = self._scratch_bytes
-                self._scratch_bytes += round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
-        self._given = tuple({name for launch in self._launches for name in launch.names()} - self._offsets.keys())
+        for name, shape, dtype in scratch:
+            self._offsets[name] = self._scratch_bytes
+            self._scratch_bytes += round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
+        used = {name for step in steps if isinstance(step, Kernel) for name in step.names()}
+        self._given = tuple(used - self._offsets.keys())
 
     def run(self, tensors: dict[str, torch.Tensor]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
@@ -84,8 +80,11 @@ class Repeat:
         try:
             for name, offset in self._offsets.items():
                 addresses[name] = scratch + offset
-            for launch in self._launches:
-                launch.run(addresses, stream)
+            for step in self._steps:
+                if type(step) is Kernel:
+                    step.run(addresses, stream)
+                else:
+                    step(tensors)
         finally:
             if scratch:
                 torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)

@@ -1,5 +1,6 @@
 """Runs a plan on a device's current stream."""
 
+import functools
 from typing import Any
 
 import torch
@@ -44,9 +45,8 @@ class Program:
         self.plan = plan
         self.device = device
         self._index = device.index if device.type == "cuda" else None
-        self._launches = [step for step in plan.launches if isinstance(step, Launch)]
-        self._product = plan.launches[-1] if isinstance(plan.launches[-1], ScaledMatmul) else None
-        self._kept = [buffer for buffer in plan.buffers if buffer.name in (plan.result, *(self._product or ()))]
+        kept = {plan.result, *(name for step in plan.launches if isinstance(step, ScaledMatmul) for name in step)}
+        self._kept = [buffer for buffer in plan.buffers if buffer.name in kept]
         self._may_repeat = direct.is_possible(target, device)
         self._repeat: direct.Repeat | None = None
 
@@ -60,12 +60,15 @@ class Program:
         for name, shape, dtype in self._kept if repeat else self.plan.buffers:
             tensors[name] = torch.empty(shape, dtype=dtype, device=self.device)
         if repeat:
-            repeat.run(tensors)
-        else:
-            kernels = [start(step, tensors) for step in self._launches]
-            if self._may_repeat and all(map(direct.can_launch, kernels)):
-                kept = {buffer.name for buffer in self._kept}
-                self._repeat = direct.Repeat(self.plan, kernels, kept, self.device.index)
-        if self._product:
-            _multiply(self._product, tensors)
+            return repeat.run(tensors)
+        steps: list[Any] = []
+        for step in self.plan.launches:
+            if isinstance(step, ScaledMatmul):
+                _multiply(step, tensors)
+                steps.append(functools.partial(_multiply, step))
+            elif (compiled := start(step, tensors)) is not None and self._may_repeat and direct.can_launch(compiled):
+                steps.append(direct.Kernel(step, compiled))
+        if len(steps) == len(self.plan.launches):
+            scratch = [buffer for buffer in self.plan.buffers if buffer not in self._kept]
+            self._repeat = direct.Repeat(steps, scratch, self.device.index)
         return None

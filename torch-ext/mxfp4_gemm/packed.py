@@ -54,7 +54,7 @@ class PackedModule(nn.Module):
     def _hold(self, slot: Slot, weight: Weight) -> None:
         self._buffers[slot.data], self._buffers[slot.scales] = weight._data, weight._scales
         # torch.compile specialises on the facts. Without those of the FP8 routes, equal layers share their code.
-        self._facts[slot.data] = weight._facts._replace(e5m2=0, e4m3=0, top=0), weight._facts
+        self._facts[slot.data] = weight._facts._replace(e5m2=0, e4m3=0, uniform=0, top=0), weight._facts
 
     def _hold_plain(self, slot: Slot, data: torch.Tensor, scales: torch.Tensor) -> None:
         """Takes over plain uint8 tensors, and copies them only where their device wants another layout."""

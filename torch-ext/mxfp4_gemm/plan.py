@@ -54,7 +54,7 @@ class Launch(NamedTuple):
 
 
 class ScaledMatmul(NamedTuple):
-    """y = x @ w.T by the vendor's library, from FP8 buffers with an fp32 factor for each row. These are their names."""
+    """y = x @ w.T by the vendor's library, from FP8 buffers with fp32 factors: one, or one a row. These are names."""
 
     x: str
     w: str
@@ -63,7 +63,7 @@ class ScaledMatmul(NamedTuple):
 
 
 class Plan(NamedTuple):
-    launches: tuple[Launch | ScaledMatmul, ...]  # only the last may be a ScaledMatmul
+    launches: tuple[Launch | ScaledMatmul, ...]
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
 

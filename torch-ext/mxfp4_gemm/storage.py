@@ -17,8 +17,10 @@ from .layouts import DATA_GROUP, SCALE_GROUP, TILE_BLOCKS, TILE_ROWS
 Pair = tuple[torch.Tensor, torch.Tensor]
 ARRANGEMENTS = ("plain", "grouped", "tiled")
 _CHUNK = 1 << 24  # bytes that are rearranged at a time
-# How many binades below its row's top a scale may lie for the block to be exact in each type.
-_E5M2_SPAN, _E4M3_SPAN = 26, 14
+# How many binades below its row's top a scale may lie for the block to be normal numbers of each type.
+# Subnormals would be exact too, but the tensor cores keep fewer bits of the sums beside them.
+_E5M2_SPAN, _E4M3_SPAN = 26, 11
+_UNIFORM_TOPS = range(64, 161)  # with these, sums stay well inside bf16's range whatever x is divided by
 _LEAST_FP16_SCALE = 104  # at which 0.5 is fp16's smallest subnormal
 
 
@@ -33,6 +35,7 @@ class Facts(NamedTuple):
     fp16: int = 0  # they are small, and every weight is exact in this type
     e5m2: int = 0  # every row is exact in this type
     e4m3: int = 0
+    uniform: int = 0  # all rows are exact in e4m3 under one top
     top: int = 0  # the largest of the rows' tops, where e4m3 holds
 
 
@@ -71,10 +74,11 @@ def pack(data: torch.Tensor, scales: torch.Tensor, arrangement: str) -> tuple[to
     if inspected:
         tops, lowest = inspected
         largest, top, span = (int(values.max()) for values in (scales, tops, tops - lowest))
-        small = largest <= 128
-        fp16 = small and int(lowest.min()) >= _LEAST_FP16_SCALE
+        small, least = largest <= 128, int(lowest.min())
+        fp16 = small and least >= _LEAST_FP16_SCALE
         e5m2, e4m3 = (largest < NAN_SCALE and span <= most for most in (_E5M2_SPAN, _E4M3_SPAN))
-        facts = facts._replace(small=int(small), fp16=int(fp16), e5m2=int(e5m2), e4m3=int(e4m3), top=top * e4m3)
+        uniform = e4m3 and top in _UNIFORM_TOPS and top - least <= _E4M3_SPAN
+        facts = Facts(*facts[:3], *map(int, (small, fp16, e5m2, e4m3, uniform, top * e4m3)))
     return packed.view(*leading, -1, packed.shape[1]), packed_scales.view(*leading, -1, packed_scales.shape[1]), facts
 
 

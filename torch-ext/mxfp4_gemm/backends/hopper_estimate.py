@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..layouts import TILE_ROWS, cdiv
 from ..plan import Target
 from ..problem import Problem
-from . import passes
+from . import fp8, passes
 from .hopper_config import Config, head_columns, most_stages, takes_x_as_it_is, why_illegal
 from .tuning import bucket, size_class
 
@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 TILES = (
     Tile("bf16", 8, 256, 1, 4, 1.72, 1.44),
     Tile("bf16", 16, 256, 1, 4, 1.72, 1.32),
-    Tile("bf16", 32, 128, 1, 4, 2.30, 1.39),
+    Tile("bf16", 32, 128, 1, 4, 3.30, 1.39),
     Tile("bf16", 32, 256, 1, 3, 1.84, 1.45),
     Tile("bf16", 32, 256, 2, 2, 2.29, 2.95),
     Tile("bf16", 64, 256, 1, 1, 2.10, 2.10),
@@ -84,7 +84,8 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
 
 def _library_time(problem: Problem) -> float:
     m, n, k = size_class(problem.m), problem.n, problem.k
-    return 8.05 + 0.566e-6 * n * k + 0.379e-6 * m * k + 1.599e-9 * m * n * k
+    product = 1.599e-9 * m * n * k
+    return 8.05 + 0.566e-6 * n * k + 0.379e-6 * m * k + (0.9 * product + 2 if fp8.shares_factors(problem) else product)
 
 
 def _fitted(tile: Tile, splits: int, problem: Problem, target: Target) -> Config | None:

@@ -92,7 +92,7 @@ def example(mode: str, layout: str, m: int, n: int, k: int) -> Problem:
     if layout == "tiled":
         groups, blocks = cdiv(n, TILE_ROWS), round_up(k // BLOCK, TILE_BLOCKS)
         w, w_scales = view(groups, TILE_ROWS * 16 * blocks), view(groups, TILE_ROWS * (blocks + 1))
-        facts = facts._replace(small=1, fp16=1, e5m2=1, e4m3=1)
+        facts = facts._replace(small=1, fp16=1, e5m2=1, e4m3=1, uniform=1)
     matmul = problem.MatmulOptions(facts, torch.bfloat16, mode == "w4a4")
     return problem.describe_matmul(matmul, view(m, k, torch.bfloat16), w, w_scales, None, None)
 

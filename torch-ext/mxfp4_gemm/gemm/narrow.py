@@ -2,6 +2,9 @@
 
 A row's top is its largest scale byte, rounded up to an even one. x becomes e5m2 over 2^(top - 140), so at most
 6 * 2^13, and only what lies 2^26 below the row's largest value can be lost. Weights become e4m3 over 2^(top - 133).
+
+cuBLAS is a tenth faster with one factor for a whole operand than with one for each row. With SHARED, all rows of the
+weights have one top, and so do all rows of x that are exact under it. `rescale_kernel` corrects the other rows of y.
 """
 
 import triton
@@ -10,6 +13,8 @@ import triton.language as tl
 from .addresses import data_offsets, element, scale_offsets, top_offsets
 from .codec import block_scale, round_trip
 from .overlap import begin_pass
+
+_SHARED_TOP = tl.constexpr(139)  # blocks whose largest value is from 2^-12 to 2^13 are normal numbers under it
 
 
 @triton.jit
@@ -61,18 +66,25 @@ def narrow_x_kernel(
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     FOR_LIBRARY: tl.constexpr,
+    SHARED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program quantises a row. `rows` gets its top for the Hopper kernel, or its factor for cuBLAS."""
+    """One program quantises a row. `rows` gets its top for the Hopper kernel, or else its factor."""
     begin_pass(OVERLAP)
     blocks = _load(x, 0, K, BLOCK_K)
     scales = block_scale(blocks, 0x200000)
-    largest = scales
+    largest, lowest = scales, tl.where(scales == 0, 255, scales)
     for start in range(BLOCK_K, K, BLOCK_K):
-        largest = tl.maximum(largest, block_scale(_load(x, start, K, BLOCK_K), 0x200000))
+        later = block_scale(_load(x, start, K, BLOCK_K), 0x200000)
+        largest, lowest = tl.maximum(largest, later), tl.minimum(lowest, tl.where(later == 0, 255, later))
     top = tl.minimum(tl.max(largest) + 1 & -2, 254)
-    if FOR_LIBRARY:
+    if SHARED:
+        least = tl.min(lowest)
+        fits = (least >= _SHARED_TOP - 26) & (least <= top) & (top <= _SHARED_TOP)
+        top = tl.where(fits, _SHARED_TOP, top)
+        tl.store(rows + tl.program_id(0), _power_of_two(top - _SHARED_TOP))
+    elif FOR_LIBRARY:
         # It carries the weights' common factor too. Then it is out of fp32's range only if the products are.
         tl.store(rows + tl.program_id(0), _power_of_two(tl.maximum(top - 140 + weights_top - 133, -252)))
     else:
@@ -102,6 +114,7 @@ def narrow_weights_kernel(
     PADDED_K: tl.constexpr,
     W: tl.constexpr,
     W_SCALES: tl.constexpr,
+    SHARED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program expands 64 rows by 128 of prepared weights into rows for cuBLAS. Nibbles keep their order."""
@@ -113,7 +126,7 @@ def narrow_weights_kernel(
     begin_pass(OVERLAP)
     words = (w + data_offsets(first, run * 64, W)).to(tl.pointer_type(tl.int32)) + 2 * halves + tl.arange(0, 2)[None, :]
     scales = tl.load(w_scales + scale_offsets(first, run * 4, W_SCALES) + halves // 2).to(tl.int32)
-    tops = tl.load(w_scales + top_offsets(rows, W_SCALES)).to(tl.int32)
+    tops = weights_top if SHARED else tl.load(w_scales + top_offsets(rows, W_SCALES)).to(tl.int32)
     # Only blocks of zeros lie outside these limits.
     unit = (tl.minimum(tl.maximum(scales - tops + 133, 1), 133) << 23).to(tl.float32, bitcast=True)
     low, high = (
@@ -125,5 +138,20 @@ def narrow_weights_kernel(
     tl.store(
         out.to(tl.pointer_type(tl.int32)) + places, tl.join(first_four, second_four).reshape(512, 4), mask=rows < N
     )
-    factor = _power_of_two(tl.maximum(tops - weights_top, -252))
-    tl.store(factors + rows, factor, mask=(rows < N) & (run == 0) & (halves % 8 == 0))
+    if SHARED:  # the square root of both operands' factors, so that it serves for each
+        tl.store(factors, _power_of_two(weights_top - 133 + _SHARED_TOP - 140 >> 1), mask=tl.program_id(0) == 0)
+    else:
+        factor = _power_of_two(tl.maximum(tops - weights_top, -252))
+        tl.store(factors + rows, factor, mask=(rows < N) & (run == 0) & (halves % 8 == 0))
+
+
+@triton.jit
+def rescale_kernel(y: tl.tensor, factors: tl.tensor, N: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    """One program multiplies a row of y by its power of two, which for most is one."""
+    begin_pass(OVERLAP)
+    factor = tl.load(factors + tl.program_id(0))
+    if factor != 1:
+        for start in range(0, N, 2048):
+            columns = start + tl.arange(0, 2048)
+            places = y + tl.program_id(0).to(tl.int64) * N + columns
+            tl.store(places, tl.load(places, mask=columns < N).to(tl.float32) * factor, mask=columns < N)
