@@ -43,7 +43,7 @@ TILES = (
     Tile("fp8", 64, 256, 2, 1, 2.84, 2.84),
     Tile("fp8", 128, 128, 1, 2, 2.77, 2.23),
     Tile("fp8", 128, 256, 1, 1, 2.15, 2.15),
-    Tile("fp8", 128, 256, 2, 1, 3.73, 3.73),
+    Tile("fp8", 128, 256, 2, 1, 4.00, 4.00),
 )
 _WEIGHTS_PER_MICROSECOND = 3.043e6 * 32 / 17  # out of memory
 _TAIL, _LAUNCH = 0.59, 1.0  # a wave with one group over a wave with two, and the gap before it
