@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -17,7 +17,8 @@ CHECKOUT += ["benchmarks", "examples", "gemm", "tests", "tools", "torch-ext"]
 
 
 def needs_module(name):
-    return pytest.mark.skipif(find_spec(name) is None, reason=f"{name} is not installed")
+    # Not importlib.util.find_spec: asking it for pip turns off setuptools' distutils, which torch.compile needs.
+    return pytest.mark.skipif(PathFinder.find_spec(name) is None, reason=f"{name} is not installed")
 
 
 def needs_program(name):
