@@ -45,7 +45,7 @@ SHAPES = [
     Shape(128, 8192, 8192),
     Shape(4096, 8192, 8192),
 ]
-# Layers of published models. None is in a table, or was used to fit a heuristic.
+# Layers of published models. None is in a table, and the heuristics' constants were fitted on others.
 MODEL_SHAPES = [
     Shape(1, 14336, 4096),  # Llama-3-8B, up
     Shape(3, 5120, 2880),  # gpt-oss, q, k and v

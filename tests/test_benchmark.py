@@ -58,3 +58,15 @@ def test_the_experts_floor_counts_only_those_with_rows():
     assert work.is_right(
         mxfp4_gemm.grouped_matmul(work.x, mxfp4_gemm.prepare_weight(work.data, work.scales), work.offsets), False
     )
+
+
+def test_the_performance_page_shows_the_committed_results():
+    results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    suites = [results[name] for name in ("standard", "models", "experts")]
+    for table in (
+        *map(report.times, suites),
+        *map(report.summary, suites),
+        *report.costs(results["costs"]).split("\n\n"),
+    ):
+        assert table in page

@@ -39,7 +39,8 @@ def compile_launch(step: Launch, tensors: Tensors, arch: str) -> Any:
     else:
         target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     kernel, backend = step.kernel, triton.compiler.make_backend(target)
-    # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up.
+    # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up. On Triton
+    # 3.6 both processes must also call `benchmarks/cache_keys.py` first.
     extra = {"debug": False, "instrumentation_mode": triton.knobs.compilation.instrumentation_mode}
     keywords = launch.bind(step, tensors) | step.options | extra
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
