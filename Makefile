@@ -29,6 +29,7 @@ lint:
 	$(SETUP) demo bench lint
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -c "import sys; sys.path.insert(0, 'tools'); import build; build.write_source_ops()"
 	$(PYTHON) -m mypy
 
 bench:
