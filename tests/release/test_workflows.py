@@ -1,6 +1,8 @@
 """The GitHub workflows."""
 
 import re
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,10 @@ def workflows():
 
 def steps(workflow):
     return [step for job in workflow["jobs"].values() for step in job.get("steps", [])]
+
+
+def deletes(step):
+    return "rm -rf" in step.get("run", "")
 
 
 @needs_program("actionlint")
@@ -57,3 +63,36 @@ def test_only_a_checked_tag_that_passed_the_tests_is_uploaded(workflows):
     assert upload["run"].endswith(".#build-and-upload")
     assert upload["env"] == {"HF_TOKEN": "${{ secrets.HF_TOKEN }}"}
     assert str(release).count("secrets.") == 1
+
+
+@pytest.mark.parametrize("name", [path.name for path in WORKFLOWS])
+def test_a_job_frees_disk_space_before_it_installs_nix(name, workflows):
+    jobs = [job["steps"] for job in workflows[name]["jobs"].values() if "nix-installer" in str(job)]
+    assert jobs
+    for job in jobs:
+        installer = next(i for i, step in enumerate(job) if "nix-installer" in step.get("uses", ""))
+        assert any(map(deletes, job[:installer]))
+
+
+def test_a_release_frees_the_space_that_the_tested_build_had(workflows):
+    ci, release = (list(filter(deletes, steps(workflows[name]))) for name in ("ci.yml", "release.yml"))
+    assert ci == release
+
+
+def test_nothing_is_deleted_on_a_self_hosted_runner(workflows):
+    conditions = {step.get("if") for workflow in workflows.values() for step in steps(workflow) if deletes(step)}
+    assert conditions == {"runner.environment == 'github-hosted'"}
+
+
+def test_kernels_accepts_only_the_signers_that_the_docs_name():
+    """Releases go unsigned because of this list. If it changes, signing may have become worth its permission."""
+    spec = PathFinder.find_spec("kernels")
+    if spec is None:
+        pytest.skip("kernels is not installed")
+    # Read, not imported: the module needs sigstore.
+    (source,) = Path(spec.origin).parent.rglob("verify.py")
+    signers = set(re.findall(r"github\.com/([\w-]+/[\w-]+)/\.github/workflows/", source.read_text()))
+    page = (build.ROOT / "docs" / "publishing.md").read_text()
+    section = page.partition("\n## Signatures\n")[2].partition("\n## ")[0]
+
+    assert signers and signers == set(re.findall(r"`([\w-]+/[\w-]+)`", section))
