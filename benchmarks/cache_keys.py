@@ -14,10 +14,13 @@ def settle(package: ModuleType, backend: str) -> None:
     """
     import triton
 
-    kernels = importlib.import_module(f"{package.__name__}.gemm")
-    foreign = tuple({"cdna4", "hopper"} - {backend})
-    for name in sorted(module.name for module in pkgutil.iter_modules(kernels.__path__)):
-        if not name.startswith(foreign):
-            for value in vars(importlib.import_module(f"{kernels.__name__}.{name}")).values():
+    shared = importlib.import_module(f"{package.__name__}.gemm")
+    folders = [shared]
+    for child in pkgutil.iter_modules(shared.__path__):
+        if child.ispkg and child.name == backend:
+            folders.append(importlib.import_module(f"{shared.__name__}.{backend}"))
+    for folder in folders:
+        for name in sorted(child.name for child in pkgutil.iter_modules(folder.__path__) if not child.ispkg):
+            for value in vars(importlib.import_module(f"{folder.__name__}.{name}")).values():
                 if isinstance(value, triton.JITFunction):
                     _ = value.cache_key

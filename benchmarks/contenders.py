@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from mxfp4_gemm import format
+from mxfp4_gemm.formats import mxfp4
 from workload import ExpertWorkload, Workload
 
 Call = Callable[[], Any]
@@ -47,12 +47,12 @@ def _read(work: Workload) -> Maker:
 
 
 def _dense(work: Workload) -> Maker:
-    weight = format.dequantize(work.data, work.scales).bfloat16()
+    weight = mxfp4.dequantize(work.data, work.scales).bfloat16()
     return lambda: functools.partial(F.linear, work.x, weight.clone())
 
 
 def _dense_experts(work: ExpertWorkload) -> Maker:
-    weight = torch.stack([format.dequantize(*pair).bfloat16() for pair in zip(work.data, work.scales, strict=True)])
+    weight = torch.stack([mxfp4.dequantize(*pair).bfloat16() for pair in zip(work.data, work.scales, strict=True)])
     return lambda: functools.partial(torch._grouped_mm, work.x, weight.clone().mT, work.offsets)
 
 
@@ -82,9 +82,15 @@ def _humming(input_config: dict[str, str], work: Workload) -> Maker:
     if isinstance(work, ExpertWorkload):
         kind, experts, routing = "grouped_contiguous", len(work.data), {"expert_layout": F.pad(work.offsets, (1, 0))}
     layer = HummingLayer(
-        work.shape.n, work.shape.k, weight_config={"quant_method": "mxfp4"}, input_config=dict(input_config),
-        torch_dtype=torch.bfloat16, pad_n_to_multiple=256, pad_k_to_multiple=128, num_experts=experts,
-    ).to(work.x.device)  # fmt: skip
+        work.shape.n,
+        work.shape.k,
+        weight_config={"quant_method": "mxfp4"},
+        input_config=dict(input_config),
+        torch_dtype=torch.bfloat16,
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+        num_experts=experts,
+    ).to(work.x.device)
     layer.load_from_tensors({"weight": work.data, "weight_scale": work.scales})
     layer.transform()
     # Left alone, it compiles a kernel for every range of M. This is its own heuristic's choice for this M.

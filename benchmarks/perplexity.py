@@ -23,7 +23,7 @@ import build  # noqa: E402
 build.write_source_ops()
 
 import mxfp4_gemm as mx  # noqa: E402
-from mxfp4_gemm.format import ROUNDING_CARRY  # noqa: E402
+from mxfp4_gemm.formats.mxfp4 import ROUNDING_CARRY  # noqa: E402
 
 VARIANTS = {"bf16": None, "weight-only": False, "W4A4": True}  # to `quantize_input`
 

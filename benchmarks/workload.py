@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxfp4_gemm import format
+from mxfp4_gemm.formats import mxfp4
 
 
 class Shape(NamedTuple):
@@ -72,7 +72,7 @@ def parse_shape(text: str) -> Shape:
 def _product_and_magnitude(
     x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    w = format.dequantize(data, scales).double()
+    w = mxfp4.dequantize(data, scales).double()
     return x @ w.T, x.abs() @ w.abs().T
 
 
@@ -83,7 +83,7 @@ class Workload:
         self.shape = shape
         random = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
         self.x = random(shape.m, shape.k).bfloat16()
-        self.data, self.scales = format.quantize(random(shape.n, shape.k) * 0.02, "even")
+        self.data, self.scales = mxfp4.quantize(random(shape.n, shape.k) * 0.02, "even")
         self._expected: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}
 
     @property
@@ -96,7 +96,7 @@ class Workload:
     def expected(self, w4a4: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The product in float64, and the error that the package allows each element of a bf16 result."""
         if w4a4 not in self._expected:
-            x = (format.dequantize(*format.quantize(self.x, "even")) if w4a4 else self.x).double()
+            x = (mxfp4.dequantize(*mxfp4.quantize(self.x, "even")) if w4a4 else self.x).double()
             product, magnitude = self._product(x)
             self._expected[w4a4] = product, 2**-8 * product.abs() + 2**-12 * magnitude
         return self._expected[w4a4]
@@ -119,7 +119,7 @@ class ExpertWorkload(Workload):
         tokens, n, k, experts, top = layer
         super().__init__(Shape(tokens * top, n, k), device)
         random = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(1))
-        pairs = [format.quantize(random(n, k) * 0.02, "even") for _ in range(experts)]
+        pairs = [mxfp4.quantize(random(n, k) * 0.02, "even") for _ in range(experts)]
         self.data, self.scales = (torch.stack(parts) for parts in zip(*pairs, strict=True))
         counts = torch.bincount(random(tokens, experts).topk(top).indices.flatten(), minlength=experts)
         self.counts, self.offsets = counts.tolist(), counts.cumsum(0).int()

@@ -8,6 +8,7 @@ import torch
 
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
+from mxfp4_gemm.runtime import prepare
 
 CUDA = torch.device("cuda", 0)
 NATIVE = backends.name_for(CUDA) if torch.cuda.is_available() else None
@@ -23,6 +24,11 @@ class Backend(NamedTuple):
         return moved if len(moved) > 1 else moved[0]
 
 
+def plan_of(problem, target):
+    """The plan that a call would get, under the tuning table that is in force."""
+    return backends.module_of(target).plan(problem, target, prepare.choose_config(problem, target))
+
+
 @contextlib.contextmanager
 def poisoned_allocations():
     """torch.empty fills its result with NaN or 255, so that reading or returning unwritten memory shows."""
@@ -35,10 +41,7 @@ def poisoned_allocations():
 
 def _select(name, monkeypatch):
     if name not in ("cpu", NATIVE):
-        native = backends.target_for
-        monkeypatch.setattr(
-            backends, "target_for", lambda device: native(device) and native(device)._replace(backend=name)
-        )
+        monkeypatch.setenv(backends.VARIABLE, name)
     with poisoned_allocations():
         yield Backend(name, torch.device("cpu") if name == "cpu" else CUDA)
 
@@ -63,7 +66,7 @@ def hopper(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch on the GPU, with its compiled kernel."""
-    from mxfp4_gemm import execute, launch, shortcut, stack_ops
+    from mxfp4_gemm.runtime import launch
 
     seen, start = [], launch.start
 
@@ -71,9 +74,7 @@ def launches(monkeypatch):
         seen.append((step, start(step, tensors)))
 
     # Returning no kernel keeps every call on this path.
-    for cache in (execute._prepare_gemm, execute.prepare_matmul, execute._prepare_pass, stack_ops._prepare):
-        cache.cache_clear()
-    shortcut._prepare.cache_clear()
+    prepare.forget()
     monkeypatch.setattr(launch, "start", record)
     return seen
 

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "torch-ext"), str(ROOT / "tests")]
+sys.path[:0] = [str(ROOT / "torch-ext"), str(ROOT / "tests"), str(ROOT / "tests" / "backends")]
 # The interpreter is test code, without types.
 device: Any = importlib.import_module("gfx950.device")
 
 import mxfp4_gemm  # noqa: E402
-from mxfp4_gemm.layouts import cdiv, round_up  # noqa: E402
+from mxfp4_gemm.formats.sizes import cdiv, round_up  # noqa: E402
 
 Shape = tuple[int, ...]
 # aiter e4048607 with its own tables, on Triton 3.9: the lower count of its plain and its preshuffled kernel.

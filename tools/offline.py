@@ -14,8 +14,9 @@ import build
 
 build.write_source_ops()
 
-from mxfp4_gemm import backends, launch  # noqa: E402
-from mxfp4_gemm.plan import Launch, Target  # noqa: E402
+from mxfp4_gemm import backends  # noqa: E402
+from mxfp4_gemm.runtime import launch, prepare  # noqa: E402
+from mxfp4_gemm.spec.plan import Launch, Target  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
 UNITS = {"gfx950": 256, "gfx942": 304, "sm_80": 108, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 188}
@@ -29,7 +30,11 @@ def target_named(arch: str) -> Target:
 def pretend(target: Target, run: Callable[[Launch, Tensors], Any]) -> Iterator[None]:
     """Inside, a public call on CPU tensors is planned for `target`, and `run` gets each launch instead of a GPU."""
     with mock.patch.object(backends, "target_for", lambda device: target), mock.patch.object(launch, "start", run):
-        yield
+        prepare.forget()
+        try:
+            yield
+        finally:
+            prepare.forget()
 
 
 def compile_launch(step: Launch, tensors: Tensors, arch: str) -> Any:

@@ -11,7 +11,6 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / folder) for folder in ("tools", "benchmarks", "torch-ext")]
@@ -27,13 +26,13 @@ import mxfp4_gemm  # noqa: E402
 import timing  # noqa: E402
 from mxfp4_gemm import backends  # noqa: E402
 from mxfp4_gemm.backends import tuning  # noqa: E402
-from mxfp4_gemm.problem import Mode  # noqa: E402
+from mxfp4_gemm.formats import prepared  # noqa: E402
 from tune_cases import Case  # noqa: E402
 from tune_compile import Workers  # noqa: E402
 from tune_search import Outcome, Timer, say, search  # noqa: E402
 from workload import SHAPES, Shape, Workload, parse_shape  # noqa: E402
 
-MODES = get_args(Mode)
+MODES, LAYOUTS = tuple(tuning.MODES), tuple(prepared.BY_NAME)
 _MOST_JOBS = 16  # by default: each is a process with its own torch
 
 
@@ -48,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("shapes", nargs="*", type=parse_shape, metavar="M,N,K", help="default: the benchmark's eleven")
     add("--mode", action="append", choices=MODES, help="may be repeated (default: all)")
-    add("--layout", action="append", choices=tuning.LAYOUTS, help="may be repeated (default: all that this GPU uses)")
+    add("--layout", action="append", choices=LAYOUTS, help="may be repeated (default: all that this GPU uses)")
     add("--output", type=Path, default=ROOT / "build" / "tuning.json", help="a table to create or to add to")
     add("--limit", type=_positive, metavar="COUNT", help="try only this many configs for each case")
     add("--jobs", type=_positive, metavar="COUNT", help=f"compiler processes (default: one a core, up to {_MOST_JOBS})")
@@ -95,7 +94,7 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda", timer: Timer =
     target = backends.target_for(torch.device(device)) if device != "cuda" or torch.cuda.is_available() else None
     if target is None:
         sys.exit("The tuner needs a GPU, and torch sees none.")
-    shapes, modes, layouts = arguments.shapes or SHAPES, arguments.mode or MODES, arguments.layout or tuning.LAYOUTS
+    shapes, modes, layouts = arguments.shapes or SHAPES, arguments.mode or MODES, arguments.layout or LAYOUTS
     if not (cases := _cases(shapes, modes, layouts, torch.device(device))):
         parser.error(f"on {target.arch}, no function takes these shapes in that mode and layout: see docs/tuning.md")
     output = arguments.output.expanduser().resolve()

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 
 import mxfp4_gemm
-from mxfp4_gemm import backends, format
+from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
-from mxfp4_gemm.layouts import DATA_GROUP, SCALE_GROUP
-from mxfp4_gemm.problem import Problem
+from mxfp4_gemm.formats import mxfp4
+from mxfp4_gemm.formats.prepared import BY_NAME, PLAIN, WeightInfo
+from mxfp4_gemm.formats.shuffled import SCALE_GROUP
+from mxfp4_gemm.spec.problem import Problem
 from workload import Shape, Workload
 
 Call = Callable[[], torch.Tensor]
@@ -28,17 +30,15 @@ class Case(NamedTuple):
     @property
     def needs_prepared_weight(self) -> bool:
         """Whether only `matmul` reaches it."""
-        return self.layout == "tiled" or (self.mode, self.layout) == ("weight_only", "plain")
+        return BY_NAME[self.layout].private or (self.mode, self.layout) == ("weight_only", "plain")
 
     def is_reachable(self, device: torch.device) -> bool:
         """Whether any public function makes this product on `device`."""
-        shufflable = self.shape.n % DATA_GROUP == 0 and self.shape.k % 64 == 0
+        _, n, k = self.shape
         if not self.needs_prepared_weight:
-            return self.layout == "plain" or shufflable
-        prepared = backends.arrangement_for(device)
-        if prepared == "grouped" and not shufflable:
-            prepared = "plain"
-        return self.mode != "prequantized" and prepared == self.layout
+            return BY_NAME[self.layout].fits(n, k)
+        prepared = backends.layout_for(device)
+        return self.mode != "prequantized" and (prepared if prepared.fits(n, k) else PLAIN).name == self.layout
 
 
 def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tuple[Problem, list[Call]]:
@@ -47,14 +47,14 @@ def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tupl
     if case.needs_prepared_weight:
         prepared = [mxfp4_gemm.prepare_weight(work.data, work.scales) for _ in range(copies)]
         matmul = functools.partial(mxfp4_gemm.matmul, work.x, quantize_input=case.mode == "w4a4", out=y)
-        problem = dataclasses.replace(problem, facts=prepared[0]._facts)
+        problem = dataclasses.replace(problem, weight_info=prepared[0]._info)
         return problem, [functools.partial(matmul, weight) for weight in prepared]
 
-    problem = dataclasses.replace(problem, facts=Problem.facts)  # nothing is known of these weights' scales
+    problem = dataclasses.replace(problem, weight_info=WeightInfo())  # nothing is known of these weights' scales
     shuffled = case.layout == "shuffled"
     multiply: Callable[..., torch.Tensor]
     if case.mode == "prequantized":
-        x, x_scales = format.quantize(work.x, "even")
+        x, x_scales = mxfp4.quantize(work.x, "even")
         if shuffled and len(x) >= SCALE_GROUP:
             x_scales = mxfp4_gemm.e8m0_shuffle(x_scales)
             x_scales = x_scales.view(-1, SCALE_GROUP * x_scales.shape[1])

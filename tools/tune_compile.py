@@ -12,8 +12,8 @@ import torch
 import cache_keys
 import mxfp4_gemm
 from mxfp4_gemm import backends
-from mxfp4_gemm.plan import Launch, Target
-from mxfp4_gemm.problem import Problem
+from mxfp4_gemm.spec.plan import Launch, Target
+from mxfp4_gemm.spec.problem import Problem
 
 
 def summary(error: BaseException) -> str:
@@ -31,7 +31,7 @@ def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
     cache_keys.settle(mxfp4_gemm, target.backend)
     try:
         plan = backends.module_of(target).plan(problem, target, config)
-        operands = problem.x, problem.x_scales, problem.w, problem.w_scales, problem.epilogue.y
+        operands = problem.x.values, problem.x.scales, problem.w, problem.w_scales, problem.epilogue.y
         # A kernel is specialised on a tensor's type and alignment, so one element can stand for it.
         tensors = {each.name: torch.empty(1, dtype=each.dtype) for each in (*operands, *plan.buffers) if each}
         for step in plan.launches:

@@ -16,8 +16,8 @@ import torch
 import timing
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
-from mxfp4_gemm.plan import Target
-from mxfp4_gemm.problem import Problem
+from mxfp4_gemm.spec.plan import Target
+from mxfp4_gemm.spec.problem import Problem
 from tune_cases import Call, Case, make_calls
 from tune_compile import Workers, compile_config, summary
 from workload import Workload
@@ -46,7 +46,8 @@ def spell(config: Any) -> str:
 def legal_configs(problem: Problem, target: Target) -> list[Any]:
     """Each once. The first is what the package uses without a user's table."""
     backend = backends.module_of(target)
-    shipped = tuning.find(tuning.shipped(target.backend), problem, target)
+    path = tuning.shipped_path(target.backend)
+    shipped = path and tuning.find(tuning.read(path), problem, target)
     configs = dict.fromkeys((shipped, backend.default_config(problem, target), *backend.candidates(problem, target)))
     return [config for config in configs if config and backend.why_illegal(config, problem, target) is None]
 

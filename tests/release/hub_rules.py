@@ -29,8 +29,12 @@ def violations(package):
 
 
 def exports(package):
+    return _listed(ast.parse((package / "__init__.py").read_text(encoding="utf-8")))
+
+
+def _listed(tree):
     """Read `__all__` as the builder does: the strings in a plainly assigned list."""
-    for node in ast.parse((package / "__init__.py").read_text(encoding="utf-8")).body:
+    for node in tree.body:
         if isinstance(node, ast.Assign) and _name(node.targets[0]) == "__all__" and isinstance(node.value, ast.List):
             return [item.value for item in node.value.elts if isinstance(item, ast.Constant)]
     return []
@@ -78,6 +82,8 @@ def _ops(tree):
 
 def _layers(tree):
     for layer in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        if layer.name not in _listed(tree):
+            yield layer, f"{layer.name} is missing from the layers' __all__"
         if [_name(base) for base in layer.bases] != ["Module"]:
             yield layer, f"{layer.name} does not derive from nn.Module alone"
         if not any(isinstance(node, ast.FunctionDef) and node.name == "forward" for node in layer.body):

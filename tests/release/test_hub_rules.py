@@ -17,7 +17,7 @@ class Layer(nn.Module):
 '''
 LAWFUL = {
     "__init__.py": '__all__ = ["layers"]',
-    "layers.py": LAYER,
+    "layers.py": LAYER + '__all__ = ["Layer"]',
     "ops.py": '@torch.library.custom_op(add_op_namespace_prefix("f"))\ndef f(): ...\n@f.register_fake\ndef _(): ...',
     "gemm/kernel.py": "import math, triton.language\nfrom torch import nn\nfrom .._ops import ops",
 }
@@ -69,6 +69,7 @@ def test_a_lawful_package_passes(tmp_path):
         ("layers.py", LAYER + "    block: int = 32", "extra member"),
         ("layers/linear.py", LAYER + "    block = 32", "extra member"),
         ("layers.py", LAYER.replace("nn.Module", "Linear"), "does not derive from nn.Module"),
+        ("layers.py", LAYER, "Layer is missing from the layers' __all__"),
         ("layers.py", "class Layer(nn.Module): ...", "has no forward"),
     ],
 )

@@ -4,7 +4,11 @@ W4A4 quantises x to MXFP4 first; weight-only uses x as it is. Each function says
 """
 
 from . import layers
-from .aiter_api import (
+from .nn.checkpoints import from_gguf_blocks, read_weights
+from .nn.convert import quantize_model
+from .nn.linear import Linear
+from .nn.load import load_quantized
+from .ops.aiter import (
     batched_gemm_a16wfp4,
     dynamic_mxfp4_quant,
     e8m0_shuffle,
@@ -17,13 +21,15 @@ from .aiter_api import (
     gemm_afp4wfp4_preshuffled_weight_scales,
     shuffle_weight,
 )
-from .api import dequantize, preshuffle, quantize, splitk_reduce
-from .checkpoints import from_gguf_blocks, read_weights
-from .conversion import quantize_model
-from .linear import Linear
-from .loading import load_quantized
-from .serving import grouped_matmul, matmul, warmup
-from .weight import Weight, prepare_weight
+from .ops.grouped import grouped_matmul
+from .ops.matmul import matmul
+from .ops.quantize import dequantize, quantize
+from .ops.reduce import splitk_reduce
+from .ops.shuffle import preshuffle
+from .ops.warmup import warmup
+from .ops.weight import Weight, prepare_weight
+
+__version__ = "1.1.0"
 
 __all__ = [
     "Linear",

@@ -3,11 +3,14 @@
 import torch
 from torch import nn
 
-from . import checks, storage
-from .linear import Linear
-from .packed import operand
-from .serving import matmul
-from .weight import assemble
+from .formats.prepared import WeightInfo
+from .nn.linear import Linear
+from .nn.packed import operand
+from .ops.matmul import matmul
+from .ops.weight import assemble
+from .spec import checks
+
+__all__ = ["MXFP4Linear"]
 
 
 class MXFP4Linear(nn.Module):
@@ -31,8 +34,6 @@ class MXFP4Linear(nn.Module):
         checks.packed_pair(self.weight, self.weight_scale)
         data, scales = (part.detach().view(torch.uint8) for part in (self.weight, self.weight_scale))
         data, scales = (part if part.stride(1) == 1 else part.contiguous() for part in (data, scales))
-        weight = assemble(
-            data, scales, storage.Facts(storage.ARRANGEMENTS.index("plain"), len(data), 2 * data.shape[1])
-        )
+        weight = assemble(data, scales, WeightInfo(n=len(data), k=2 * data.shape[1]))
         quantize_input, bias = getattr(self, "quantize_input", False), getattr(self, "bias", None)
         return matmul(x, weight, quantize_input=quantize_input, bias=bias, dtype=dtype)

@@ -1,45 +1,71 @@
-"""Picks a device's backend. A GPU backend is a module of pure functions:
+"""The registry: which backend serves a device. A GPU backend is a module with these names, and no state:
 
-    Config                              a NamedTuple of ints, bools and strings: one way to run a GEMM
-    default_config(problem, target)     the heuristic
-    candidates(problem, target)         what the tuner tries
+    BACKEND                                 a `Backend`: all that shared code may know of it
+    Config                                  a NamedTuple of ints, bools and strings: one way to run a GEMM
+    default_config(problem, target)         the heuristic
+    candidates(problem, target)             what the tuner tries
     why_illegal(config, problem, target)    a reason, or None; the tuner, the tables and the hints all go by it
-    plan(problem, target, config)       the launches; it obeys `problem.forced_span` whatever the config says
-    follow_hints(config, problem, target)   optional: the config, changed as `problem.hints` asks where that is legal
+    plan(problem, target, config)           the launches; it obeys `problem.forced_span` whatever the config says
 
 They are imported on first use, because they need Triton and a CPU does not.
 """
 
-import dataclasses
-import functools
 import importlib
+import importlib.util
+import os
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..plan import Plan, Target
-from ..problem import Operand, Problem
-from . import tuning
+from ..formats.prepared import BY_NAME, PLAIN, Layout
+from ..spec.plan import Target
+from ..spec.problem import Problem
 
-_SPECIALISED = {"sm_90": "hopper", "gfx950": "cdna4"}
-_ARRANGEMENTS = {"hopper": "tiled", "cdna4": "grouped"}
+VARIABLE = "MXFP4_GEMM_BACKEND"
+FALLBACK = "portable"
+_BY_ARCH = {"gfx950": "cdna4", "sm_90": "hopper"}
+NAMES = (*_BY_ARCH.values(), FALLBACK)
+
+
+class Quantizer(NamedTuple):
+    """A kernel with the parameters of `gemm.quantize.quantize_kernel`, and the tiles that suit it."""
+
+    kernel: Any
+    lanes: int = 32  # of a warp
+    shuffled_columns: int = 1024  # the widest tile where it writes shuffled scales
+
+
+class Backend(NamedTuple):
+    layout: Layout  # of prepared weights
+    quantizer: Quantizer
+    dependent_launch: bool = False  # its launches may start before the one before them ends
+    one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
+    row_limit: Callable[[Problem], int | None] = lambda problem: None  # more rows than this are taken in chunks
+    follow_hints: Callable[[Any, Problem, Target], Any] = lambda config, problem, target: config
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 def target_of(arch: str, units: int) -> Target:
-    return Target(_SPECIALISED.get(arch, "portable"), arch, units)
+    return Target(backend=_BY_ARCH.get(arch, FALLBACK), arch=arch, units=units)
 
 
-@functools.cache
 def target_for(device: torch.device) -> Target | None:
     """None for a device that runs plain torch."""
+    if (forced := os.environ.get(VARIABLE, "")) not in ("", FALLBACK):
+        raise ValueError(f"{VARIABLE} is {forced!r}; expected {FALLBACK!r}, or no value for each GPU's own kernels")
     if device.type != "cuda":
         return None
-    if not tuning.has_triton():
+    if not has_triton():
         raise ImportError("mxfp4_gemm needs Triton 3.6 or newer on a GPU: install the one that matches your torch")
     properties = torch.cuda.get_device_properties(device)
     arch = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
-    return target_of(arch, properties.multi_processor_count)
+    target = target_of(arch, properties.multi_processor_count)
+    return target._replace(backend=forced or target.backend)
 
 
 def name_for(device: torch.device) -> str:
@@ -47,46 +73,19 @@ def name_for(device: torch.device) -> str:
     return "cpu" if target is None else target.backend
 
 
-def arrangement_for(device: torch.device) -> str:
-    """How the device's backend wants prepared weights: see `storage`."""
-    return _ARRANGEMENTS.get(name_for(device), "plain")
-
-
 def module_of(target: Target) -> ModuleType:
     return importlib.import_module(f".{target.backend}", __name__)
 
 
-@functools.lru_cache(1024)
-def _cached_config(problem: Problem, target: Target) -> Any:
-    return module_of(target).default_config(problem, target)
+def backend_of(target: Target) -> Backend:
+    return module_of(target).BACKEND
 
 
-def _sizeless(operand: Operand | None) -> Any:
-    return operand and operand._replace(extent=0)
+def layout_for(device: torch.device) -> Layout:
+    """How the device wants prepared weights."""
+    target = target_for(device)
+    return PLAIN if target is None else backend_of(target).layout
 
 
-def _heuristic(problem: Problem, target: Target) -> Any:
-    """The backend's choice, made once for each size class: a server meets a new M on most calls."""
-    epilogue = problem.epilogue._replace(y=_sizeless(problem.epilogue.y), bias=_sizeless(problem.epilogue.bias))
-    m, x, x_scales = tuning.size_class(problem.m), _sizeless(problem.x), _sizeless(problem.x_scales)
-    return _cached_config(dataclasses.replace(problem, m=m, x=x, x_scales=x_scales, epilogue=epilogue), target)
-
-
-def plan_gemm(problem: Problem, target: Target, overrides: tuning.Table) -> Plan:
-    """The plan with the first legal config of: the user's table, the shipped table and the heuristic."""
-    backend = module_of(target)
-    if problem.batch_invariant:
-        # K is not split. Hopper then adds in one order whatever its tile; the others keep one tile for every M.
-        model = problem if target.backend == "hopper" else dataclasses.replace(problem, m=32)
-        return backend.plan(problem, target, _heuristic(model, target))
-    from .stacks import as_dense  # needs Triton
-
-    for table in () if problem.stack else (overrides, tuning.shipped(target.backend)):
-        config = tuning.find(table, problem, target)
-        if config is not None and backend.why_illegal(config, problem, target) is None:
-            break
-    else:
-        config = _heuristic(as_dense(problem), target)
-    if problem.hints and hasattr(backend, "follow_hints"):
-        config = backend.follow_hints(config, problem, target)
-    return backend.plan(problem, target, config)
+def reads(target: Target | None, layout: str) -> bool:
+    return not BY_NAME[layout].private or (target is not None and backend_of(target).layout.name == layout)

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import torch
 
-from .. import hints
-from ..format import BLOCK
-from ..gemm.cdna4 import cdna4_kernel
-from ..layouts import SCALE_GROUP, cdiv, shuffled_scales_shape
-from ..plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
-from ..problem import Epilogue, Layout, Operand, Problem, dense
-from . import passes, stacks
-from .tuning import bucket
+from ..formats.mxfp4 import BLOCK
+from ..formats.prepared import SHUFFLED
+from ..formats.shuffled import SCALE_GROUP
+from ..formats.sizes import cdiv, next_power_of_two
+from ..gemm.cdna4.kernel import cdna4_kernel
+from ..gemm.cdna4.quantize import quantize_kernel
+from ..spec import hints
+from ..spec.plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
+from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
+from . import Backend, Quantizer, passes
+from .schedule import schedule
 
 
 class Config(NamedTuple):
@@ -36,15 +39,16 @@ class Loop(NamedTuple):
     n: int
     k: int
     span: int  # of K, per split
-    tail: bool  # the last split overruns K
+    overruns: bool  # the last split runs past K
     block_m: int
     block_n: int
     block_k: int
     weight_only: bool
     stream_weights: bool
-    x_scales: Layout | None  # without its strides, which may follow M
-    w: Layout
-    w_scales: Layout
+    x_carry: int | None  # for x that the loop quantises
+    x_scales: Addressing | None  # without its strides, which may follow M
+    w: Addressing
+    w_scales: Addressing
 
 
 _LDS_BYTES = 160 * 1024
@@ -86,9 +90,9 @@ _QUANTIZE_CYCLES, _DECODE_CYCLES = 1 / 16, 1 / 48  # per element: a compute unit
 
 
 def _source(config: Config, problem: Problem) -> str:
-    if problem.mode == "weight_only":
+    if problem.x.multiplied_as is Format.FLOAT:
         return "floats"
-    return "packed" if config.two_pass or problem.mode == "prequantized" else "fused"
+    return "packed" if config.two_pass or problem.x.given is Format.MXFP4 else "fused"
 
 
 def _step_bytes(config: Config, problem: Problem) -> tuple[float, float]:
@@ -101,12 +105,14 @@ def _single_loads(config: Config, problem: Problem) -> int:
     """How many elements each lane loads one by one in a step, because their operand has no aligned 16-byte runs."""
 
     def scattered(operand: Operand) -> bool:
-        layout = operand.layout
-        strides = layout.row_stride | layout.fold_stride | layout.matrix_stride
-        return not operand.aligned or layout.column_stride != 1 or strides % 16 != 0
+        addressing = operand.addressing
+        strides = addressing.row_stride | addressing.fold_stride | addressing.matrix_stride
+        return addressing.column_stride != 1 or (operand.misalignment | strides) % 16 != 0
 
     x_is_given = not config.two_pass and passes.planes(problem) == 1
-    x_rows = config.block_m // (2 if problem.mode == "prequantized" else 1) * (x_is_given and scattered(problem.x))
+    x_rows = (
+        config.block_m // (2 if problem.x.given is Format.MXFP4 else 1) * (x_is_given and scattered(problem.x.values))
+    )
     return (x_rows + config.block_n // 2 * scattered(problem.w)) * config.block_k // (64 * config.warps)
 
 
@@ -116,7 +122,7 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
             return f"{name} must be one of {choices}"
     if not (1 <= config.splits <= 64 and 1 <= config.group <= 64 and 0 <= config.waves_per_eu <= 8):
         return "splits and group must be 1 to 64, and waves_per_eu 0 to 8"
-    if config.two_pass and problem.mode != "w4a4":
+    if config.two_pass and problem.x.quantize_to is not Format.MXFP4:
         return "two_pass is only for w4a4"
     if config.mfma == 32 and min(config.block_m, config.block_n) < 32:
         return "mfma 32 needs block_m and block_n of 32 or more"
@@ -139,13 +145,13 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
 def _grid(config: Config, problem: Problem) -> tuple[int, int]:
     """The steps of each program's loop, and the programs for the largest M of the bucket."""
     span = passes.span_of(problem, config.splits, config.block_k)
-    tiles = cdiv(bucket(problem.m), config.block_m) * cdiv(problem.n, config.block_n)
+    tiles = cdiv(next_power_of_two(problem.m), config.block_m) * cdiv(problem.n, config.block_n)
     return span // config.block_k, tiles * cdiv(problem.k, span)
 
 
 def _cycles(config: Config, problem: Problem, target: Target) -> float:
     """An estimate of the call's time. A step takes the longest of its loads, its arithmetic and a load's latency."""
-    m, source = bucket(problem.m), _source(config, problem)
+    m, source = next_power_of_two(problem.m), _source(config, problem)
     steps, programs = _grid(config, problem)
     splits, per_unit = cdiv(problem.k, steps * config.block_k), cdiv(programs, target.units)
     arithmetic = max(config.block_m, 16) * config.block_n / _FP4_PRODUCTS_PER_CYCLE
@@ -167,11 +173,11 @@ def _cycles(config: Config, problem: Problem, target: Target) -> float:
 
 def _ranked(problem: Problem, target: Target) -> list[Config]:
     """Each tile with its best split, the fastest by estimate first."""
-    m, best = bucket(problem.m), []
-    for two_pass in (False, True) if problem.mode == "w4a4" else (False,):
-        base = Config(0, 0, 0, two_pass=two_pass)
+    m, best = next_power_of_two(problem.m), []
+    for two_pass in (False, True) if problem.x.quantize_to is Format.MXFP4 else (False,):
+        base = Config(block_m=0, block_n=0, block_k=0, two_pass=two_pass)
         for block_m, block_n, block_k in _TILES[_source(base, problem)]:
-            block_k = min(block_k, max(bucket(problem.k), 128))
+            block_k = min(block_k, max(next_power_of_two(problem.k), 128))
             tile = base._replace(block_m=block_m, block_n=block_n, block_k=block_k, stream_weights=m <= block_m)
             while why_illegal(tile, problem, target) and tile.block_k > 128:
                 tile = tile._replace(block_k=tile.block_k // 2)
@@ -216,47 +222,66 @@ def follow_hints(config: Config, problem: Problem, target: Target) -> Config:
     return config
 
 
-def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, Operand, Operand | None]:
-    """The launch that comes before the main one, if any, and x and its scales as the main loop reads them."""
-    m, k = problem.m, problem.k
+def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, Input]:
+    """The launch that comes before the main one, if any, and x as the main loop reads it."""
+    m, k, x = problem.m, problem.k, problem.x
     if passes.planes(problem) == 2:
-        return passes.stage(problem, target, BLOCK, regroup=False), dense("staged", torch.bfloat16, 2 * m, k), None
+        return passes.stage(problem, target, BLOCK, regroup=False), Input(
+            values=dense("staged", torch.bfloat16, 2 * m, k)
+        )
     if not config.two_pass:
-        return Plan(()), problem.x, problem.x_scales
+        return Plan(), x
     shuffle = config.block_m >= SCALE_GROUP and not problem.stack  # whose tiles start at any row
-    shape = shuffled_scales_shape(m, k // BLOCK) if shuffle else (m, k // BLOCK)
-    scales = dense("x_scales", torch.uint8, *shape)
-    if shuffle:
-        scales = scales._replace(layout=Layout(SCALE_GROUP * shape[1], 1, True))
-    buffers = Buffer("x_data", (m, k // 2), torch.uint8), Buffer("x_scales", shape, torch.uint8)
-    first = passes.quantize(target, problem.x, m, k, "even", shuffle)._replace(buffers=buffers)
-    return first, dense("x_data", torch.uint8, m, k // 2), scales
+    shape, scales = passes.quantized_scales(m, k, shuffle)
+    buffers = (
+        Buffer(name="x_data", shape=(m, k // 2), dtype=torch.uint8),
+        Buffer(name="x_scales", shape=shape, dtype=torch.uint8),
+    )
+    first = passes.quantize(target, x.values, m, k, x.rounding, shuffle)._replace(buffers=buffers)
+    return first, Input(values=dense("x_data", torch.uint8, m, k // 2), scales=scales)
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     m, n, k = problem.m, problem.n, problem.k
-    first, x, x_scales = _prepare_x(problem, target, config)
-    schedule, height, stack = stacks.schedule(problem, target, config.block_m)
+    first, x = _prepare_x(problem, target, config)
+    listing, height, stack = schedule(problem, target, config.block_m)
     span = passes.span_of(problem, config.splits, config.block_k)
     loop = Loop(
-        n, k, span, k % span != 0, config.block_m, config.block_n, config.block_k, problem.mode == "weight_only",
-        config.stream_weights, x_scales and x_scales.layout._replace(row_stride=0, column_stride=0),
-        problem.w.layout, problem.w_scales.layout,
-    )  # fmt: skip
+        n=n,
+        k=k,
+        span=span,
+        overruns=k % span != 0,
+        block_m=config.block_m,
+        block_n=config.block_n,
+        block_k=config.block_k,
+        weight_only=x.multiplied_as is Format.FLOAT,
+        stream_weights=config.stream_weights,
+        x_carry=passes.carry(x),
+        x_scales=passes.without_strides(x.scales),
+        w=problem.w.addressing,
+        w_scales=problem.w_scales.addressing,
+    )
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
         # A grid that has a compute unit for every program anyway is made as high as M's bucket, and compiled in.
-        column_tiles, most_rows = cdiv(n, config.block_n), cdiv(bucket(m), config.block_m)
+        column_tiles, most_rows = cdiv(n, config.block_n), cdiv(next_power_of_two(m), config.block_m)
         fixed = not stack and (most_rows <= 2 or _grid(config, problem)[1] <= target.units)
         row_tiles = most_rows if fixed else 0
-        operands = x, x_scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias
+        operands = x.values, x.scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias
         arguments = dict(
-            w=Pointer("w"), w_scales=Pointer("w_scales"), x=strided(x), m=m, x_scales=strided(x_scales), stack=stack,
+            w=Pointer("w"),
+            w_scales=Pointer("w_scales"),
+            x=strided(x.values),
+            m=m,
+            x_scales=strided(x.scales),
+            stack=stack,
             plane_stride=m * k if passes.planes(problem) == 2 else None,
-            LOOP=loop, ROW_TILES=row_tiles, GROUP=config.group,
+            LOOP=loop,
+            ROW_TILES=row_tiles,
+            GROUP=config.group,
             WIDE=any(operand.extent >= 2**31 for operand in operands if operand is not None),
             **passes.epilogue_arguments(epilogue),
-        )  # fmt: skip
+        )
         options = {
             "num_warps": config.warps,
             "num_stages": config.stages,
@@ -265,6 +290,15 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             "enable_fp_fusion": False,
         }
         grid = (row_tiles or height) * column_tiles, splits, 1
-        return Launch(cdna4_kernel, grid, arguments, options)
+        return Launch(kernel=cdna4_kernel, grid=grid, arguments=arguments, options=options)
 
-    return chain(first, schedule, passes.split_k(problem, target, span, main))
+    return chain(first, listing, passes.split_k(problem, target, span, main))
+
+
+BACKEND = Backend(
+    layout=SHUFFLED,
+    # A lane converts eight values, and 32 rows by 256 columns make one run of shuffled scales.
+    quantizer=Quantizer(kernel=quantize_kernel, lanes=64, shuffled_columns=256),
+    row_limit=passes.staged_row_limit,
+    follow_hints=follow_hints,
+)

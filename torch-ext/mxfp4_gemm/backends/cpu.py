@@ -2,70 +2,69 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 
-from .. import format, layouts
-from ..format import BLOCK
-from ..problem import Epilogue, Operand, Problem
+from ..formats import mxfp4, shuffled
+from ..formats.mxfp4 import BLOCK
+from ..formats.prepared import SHUFFLED
+from ..formats.sizes import cdiv, round_up
+from ..spec.activations import ACTIVATIONS
+from ..spec.problem import Epilogue, Format, Operand, Problem, Tensors
 
-Tensors = dict[str, torch.Tensor]
-
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 _CHUNK = 1 << 20  # elements
 
 
 def _chunks(rows: int, columns: int, elements: int = _CHUNK, most: int = 2048) -> Iterator[slice]:
     """Runs of rows that begin on a shuffled group's boundary."""
-    step = layouts.round_up(min(layouts.cdiv(elements, max(columns, 1)), most), layouts.SCALE_GROUP)
+    step = round_up(min(cdiv(elements, max(columns, 1)), most), shuffled.SCALE_GROUP)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def _groups(tensor: torch.Tensor, rows: slice, group: int, columns: int) -> torch.Tensor:
     """The groups that hold `rows`, from a shuffled tensor in either of its views."""
     per_group = group * columns // tensor.shape[1]
-    return tensor[rows.start // group * per_group : layouts.cdiv(rows.stop, group) * per_group]
+    return tensor[rows.start // group * per_group : cdiv(rows.stop, group) * per_group]
 
 
 def _expand(tensors: Tensors, data: Operand, scales: Operand, rows: slice, k: int) -> torch.Tensor:
     """Some rows of an MXFP4 matrix as fp32."""
     packed, exponents = tensors[data.name].view(torch.uint8), tensors[scales.name].view(torch.uint8)
     count = rows.stop - rows.start
-    if data.layout.shuffled:
-        packed = layouts.unshuffle_data(_groups(packed, rows, layouts.DATA_GROUP, k // 2), count, k // 2)
+    if data.addressing.layout == SHUFFLED.name:
+        packed = shuffled.unshuffle_data(_groups(packed, rows, shuffled.DATA_GROUP, k // 2), count, k // 2)
     else:
         packed = packed[rows]
-    if scales.layout.shuffled:
-        columns = layouts.round_up(k // BLOCK, layouts.SCALE_COLUMN_PADDING)
-        exponents = layouts.unshuffle_scales(_groups(exponents, rows, layouts.SCALE_GROUP, columns), count, k // BLOCK)
+    if scales.addressing.layout == SHUFFLED.name:
+        columns = round_up(k // BLOCK, shuffled.SCALE_COLUMN_PADDING)
+        exponents = shuffled.unshuffle_scales(
+            _groups(exponents, rows, shuffled.SCALE_GROUP, columns), count, k // BLOCK
+        )
     else:
         exponents = exponents[rows]
-    return format.dequantize(packed, exponents)
+    return mxfp4.dequantize(packed, exponents)
 
 
-def _activations(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tensor:
-    if problem.x_scales is not None:
-        return _expand(tensors, problem.x, problem.x_scales, rows, problem.k)
-    x = tensors["x"][rows]
-    return format.dequantize(*format.quantize(x, "even")) if problem.mode == "w4a4" else x.float()
+def _load_x(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tensor:
+    """Some rows of x as they are multiplied, in fp32."""
+    x = problem.x
+    if x.scales is not None:
+        return _expand(tensors, x.values, x.scales, rows, problem.k)
+    values = x.values.view(tensors, problem.m, problem.k)[rows]
+    return mxfp4.dequantize(*mxfp4.quantize(values, x.rounding)) if x.quantize_to is Format.MXFP4 else values.float()
 
 
 def _finish(total: torch.Tensor, epilogue: Epilogue, tensors: Tensors, rows: slice, columns: slice) -> None:
-    y = tensors["y"]
+    def part(operand: Operand) -> torch.Tensor:
+        return operand.view(tensors, rows.stop, columns.stop)[rows, columns]
+
     total = total * epilogue.alpha
-    if (divisor := tensors.get("y_scale")) is not None:
-        total /= divisor.float().reshape(())
+    if epilogue.divisor is not None:
+        total /= tensors[epilogue.divisor.name].float().reshape(())
     if epilogue.bias is not None:
-        total += tensors[epilogue.bias.name].expand(y.shape)[rows, columns].float() * epilogue.beta
-    y[rows, columns] = ACTIVATIONS[epilogue.activation](total) if epilogue.activation else total
+        total += part(epilogue.bias).float() * epilogue.beta
+    part(epilogue.y).copy_(ACTIVATIONS[epilogue.activation](total) if epilogue.activation else total)
 
 
 def _exact_matmul(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
@@ -90,7 +89,7 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
     if keep := result_of(problem) == "partials":
         tensors["partials"] = x.new_empty((len(parts), m, n), dtype=torch.float32)
     for rows in _chunks(m if n else 0, k, 4 * _CHUNK):
-        left = _activations(problem, tensors, rows)
+        left = _load_x(problem, tensors, rows)
         for columns in _chunks(n, k):
             right = _expand(tensors, problem.w, problem.w_scales, columns, k)
             if problem.batch_invariant:
@@ -121,46 +120,42 @@ def _experts_of_nothing(problem: Problem, ends: torch.Tensor, tensors: Tensors) 
 
 
 def stack_gemm(problem: Problem, tensors: Tensors) -> None:
-    """A batch's y comes as (B, M, N)."""
     if problem.stack is None or not (problem.m and problem.n):
         return None
-    matrices, offsets, _ = problem.stack
-    x, y, bias = tensors["x"], tensors["y"], tensors.get("bias")
+    (matrices, offsets), bias = problem.stack, tensors.get("bias")
+    x = problem.x.values.view(tensors, problem.m, problem.k)
     if offsets is None:
+        y = problem.epilogue.y.view(tensors, matrices, problem.m // matrices, problem.n)
         ends = [(index + 1) * problem.m // matrices for index in range(matrices)]
     else:
-        bounded = tensors[offsets.name].clamp(0, problem.m).cummax(0).values
+        y, bounded = tensors["y"], tensors[offsets.name].clamp(0, problem.m).cummax(0).values
         if not (problem.k and matrices):
             return _experts_of_nothing(problem, bounded, tensors)
         ends = bounded.tolist()
         y[ends[-1] :] = 0
     for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         own = {"x": x[start:end], "w": tensors["w"][index], "w_scales": tensors["w_scales"][index]}
-        own["y"] = y[index] if offsets is None else y[start:end]
-        if bias is not None:
-            own["bias"] = bias[index]
+        own |= {"y": y[index] if offsets is None else y[start:end], "bias": None if bias is None else bias[index]}
         gemm(dataclasses.replace(problem, m=end - start, stack=None), tensors | own)
     return None
 
 
-def quantize(x: Operand, m: int, k: int, rounding: str, shuffle: bool, tensors: Tensors) -> None:
+def quantize(tensors: Tensors, x: Operand, m: int, k: int, rounding: str, shuffle: bool) -> None:
     data, out = tensors["x_data"], tensors["x_scales"]
     scales = out.new_empty((m, k // BLOCK)) if shuffle else out
     for rows in _chunks(m, k, most=_CHUNK):
-        data[rows], scales[rows] = format.quantize(tensors[x.name][rows], rounding)
+        data[rows], scales[rows] = mxfp4.quantize(tensors[x.name][rows], rounding)
     if shuffle:
-        out.copy_(layouts.shuffle_scales(scales))
+        out.copy_(shuffled.shuffle_scales(scales))
 
 
-def dequantize(data: Operand, scales: Operand, m: int, k: int, tensors: Tensors) -> None:
+def dequantize(tensors: Tensors, data: Operand, scales: Operand, m: int, k: int) -> None:
     for rows in _chunks(m, k, most=_CHUNK):
-        tensors["y"][rows] = _expand(tensors, data, scales, rows, k)
+        tensors["values"][rows] = _expand(tensors, data, scales, rows, k)
 
 
-def reduce(
-    partials: Operand, split_stride: int, splits: int, m: int, n: int, epilogue: Epilogue, tensors: Tensors
-) -> None:
-    stack = tensors[partials.name]
+def reduce(tensors: Tensors, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> None:
+    stack = partials.view(tensors, splits, m, n)
     for rows in _chunks(m, n, most=_CHUNK):
         total = stack.new_zeros((rows.stop - rows.start, n), dtype=torch.float32)
         for part in stack:

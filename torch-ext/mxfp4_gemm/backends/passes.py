@@ -1,89 +1,137 @@
-"""Plans for the steps around a main loop, which all GPU backends share: quantise, expand and reduce."""
+"""Plans for the passes, which all GPU backends share: the small kernels that quantise, expand and reduce."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..format import BLOCK, ROUNDING_CARRY
+from ..formats import shuffled
+from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
+from ..formats.prepared import SHUFFLED
+from ..formats.sizes import cdiv, next_power_of_two, round_up
 from ..gemm.expand import expand_kernel
 from ..gemm.quantize import quantize_kernel
 from ..gemm.reduce import reduce_kernel
-from ..layouts import SCALE_GROUP, cdiv, round_up, shuffled_scales_shape
-from ..plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
-from ..problem import Epilogue, Layout, Operand, Problem, dense
-from .tuning import bucket
+from ..spec.plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
+from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
+from . import Quantizer, backend_of
+
+ARITHMETIC_QUANTIZER = Quantizer(kernel=quantize_kernel)
+_WARPS = 4
+# An elementwise tile is small while a pass has at most this many elements for each unit, so that it fills the chip.
+_FEW_TO_QUANTIZE, _FEW_TO_EXPAND, _FEW_TO_REDUCE = 2048, 16384, 4096
+_SMALL_TILE, _LARGE_TILE, _WIDEST_TILE = 1024, 4096, 1024
+_SMALL_SUM_TILE, _LARGE_SUM_TILE = 512, 2048
+_REGROUPED_COLUMNS = 128  # see `gemm.expand`
+_MOST_PLANE_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
 
 
-def single(kernel: Any, target: Target, programs: int, warps: int, **arguments: Any) -> Plan:
-    """On Hopper a pass is a programmatic dependent launch: it may be scheduled while the kernel before it runs."""
-    overlap = target.backend == "hopper"
-    options = {"num_warps": warps, "enable_fp_fusion": False} | ({"launch_pdl": True} if overlap else {})
-    return Plan((Launch(kernel, (programs, 1, 1), arguments | {"OVERLAP": overlap}, options),))
+def single(kernel: Any, target: Target, programs: int, warps: int = _WARPS, **arguments: Any) -> Plan:
+    """The plan of one pass."""
+    dependent = backend_of(target).dependent_launch
+    options = {"num_warps": warps, "enable_fp_fusion": False} | ({"launch_pdl": True} if dependent else {})
+    launch = Launch(
+        kernel=kernel, grid=(programs, 1, 1), arguments=arguments | {"DEPENDENT": dependent}, options=options
+    )
+    return Plan(launches=(launch,))
 
 
-def _tile(target: Target, m: int, columns: int, least_columns: int, few_per_unit: int) -> tuple[int, int, int]:
-    """Rows, columns and warps of an elementwise tile: small for few rows, so that it spreads over the chip."""
-    few = bucket(m) * columns <= few_per_unit * target.units
-    elements = 1024 if few else 4096
-    width = min(max(bucket(columns), least_columns), 1024)
-    return elements // width, width, 4
+def _tile(target: Target, m: int, columns: int, least_columns: int, few_per_unit: int) -> tuple[int, int]:
+    """The elements of an elementwise tile, and its width."""
+    few = next_power_of_two(m) * columns <= few_per_unit * target.units
+    return _SMALL_TILE if few else _LARGE_TILE, min(max(next_power_of_two(columns), least_columns), _WIDEST_TILE)
 
 
-def _static_fold(scales: Operand | None) -> Layout | None:
-    """The part of a layout that is compiled in when the strides are not."""
-    return None if scales is None else scales.layout._replace(row_stride=0, column_stride=0)
+def without_strides(scales: Operand | None) -> Addressing | None:
+    """The part of x's scales' addressing that is compiled in. Their strides are not, because they may follow M."""
+    return scales and scales.addressing._replace(row_stride=0, column_stride=0)
+
+
+def carry(x: Input) -> int | None:
+    """What a kernel's loader needs to quantise x, or None if it is not to: see `ROUNDING_CARRY`."""
+    return ROUNDING_CARRY[x.rounding] if x.quantize_to is Format.MXFP4 else None
+
+
+def quantized_scales(m: int, k: int, shuffle: bool) -> tuple[tuple[int, int], Operand]:
+    """The shape of the scales that `quantize` writes, and where they lie."""
+    if not shuffle:
+        return (m, k // BLOCK), dense("x_scales", torch.uint8, m, k // BLOCK)
+    rows, columns = shuffled.scales_shape(m, k // BLOCK)
+    groups, group_bytes = rows // shuffled.SCALE_GROUP, columns * shuffled.SCALE_GROUP
+    return (rows, columns), dense("x_scales", torch.uint8, groups, group_bytes, SHUFFLED.name)
 
 
 def quantize(target: Target, x: Operand, m: int, k: int, rounding: str, shuffle: bool) -> Plan:
     """x into the dense tensors "x_data" and "x_scales"."""
-    rows, columns = shuffled_scales_shape(m, k // BLOCK) if shuffle else (m, k // BLOCK)
-    block_m, block_k, warps = _tile(target, rows, columns * BLOCK, BLOCK, 2048)
-    if cdna4 := target.backend == "cdna4":
-        # Waves are twice as wide, and a lane converts eight values. 32 rows by 256 are one run of shuffled scales.
-        elements, block_k = 2 * block_m * block_k, min(block_k, 256) if shuffle else block_k
-        block_m = elements // block_k
+    quantizer, ((rows, columns), scales) = backend_of(target).quantizer, quantized_scales(m, k, shuffle)
+    elements, width = _tile(target, rows, columns * BLOCK, BLOCK, _FEW_TO_QUANTIZE)
+    block_k = min(width, quantizer.shuffled_columns) if shuffle else width
+    block_m = elements * quantizer.lanes // ARITHMETIC_QUANTIZER.lanes // block_k
     return single(
-        quantize_kernel, target, cdiv(rows, block_m) * cdiv(columns * BLOCK, block_k), warps,
-        x=strided(x), data=Pointer("x_data"), scales=Pointer("x_scales"), m=m, K=k, CARRY=ROUNDING_CARRY[rounding],
-        SCALES=Layout(columns * SCALE_GROUP, 1, True) if shuffle else Layout(columns, 1),
-        BLOCK_M=block_m, BLOCK_K=block_k, HARDWARE_CONVERT=cdna4,
-    )  # fmt: skip
+        quantizer.kernel,
+        target,
+        programs=cdiv(rows, block_m) * cdiv(columns * BLOCK, block_k),
+        x=strided(x),
+        data=Pointer("x_data"),
+        scales=Pointer("x_scales"),
+        m=m,
+        K=k,
+        CARRY=ROUNDING_CARRY[rounding],
+        SCALES=scales.addressing,
+        BLOCK_M=block_m,
+        BLOCK_K=block_k,
+    )
 
 
-def _expand(
-    target: Target, x: Operand, scales: Operand | None, out: str, m: int, k: int, padded_k: int, **constants: Any
-) -> Plan:
-    block_m, block_k, warps = _tile(target, m, padded_k, 128, 16384)
+def _expand(target: Target, x: Input, out: str, m: int, k: int, padded_k: int, planes: int, regroup: bool) -> Plan:
+    elements, block_k = _tile(target, m, padded_k, _REGROUPED_COLUMNS, _FEW_TO_EXPAND)
     return single(
-        expand_kernel, target, cdiv(m, block_m) * cdiv(padded_k, block_k), warps,
-        x=strided(x), scales=strided(scales), out=Pointer(out), m=m, K=k, PADDED_K=padded_k,
-        SCALES=_static_fold(scales), BLOCK_M=block_m, BLOCK_K=block_k, **constants,
-    )  # fmt: skip
+        expand_kernel,
+        target,
+        programs=cdiv(m, elements // block_k) * cdiv(padded_k, block_k),
+        x=strided(x.values),
+        scales=strided(x.scales),
+        out=Pointer(out),
+        m=m,
+        K=k,
+        PADDED_K=padded_k,
+        SCALES=without_strides(x.scales),
+        CARRY=carry(x),
+        PLANES=planes,
+        REGROUP=regroup,
+        BLOCK_M=elements // block_k,
+        BLOCK_K=block_k,
+    )
 
 
 def dequantize(target: Target, data: Operand, scales: Operand, m: int, k: int) -> Plan:
-    return _expand(target, data, scales, "y", m, k, k, QUANTIZE=False, PLANES=1, REGROUP=False)
+    return _expand(target, Input(values=data, scales=scales), "values", m, k, padded_k=k, planes=1, regroup=False)
 
 
 def staged_dtype(problem: Problem) -> torch.dtype:
-    """The type that the main loop multiplies in. Weights fit fp16 only if their scales were seen to allow it."""
-    return problem.x.dtype if problem.mode == "weight_only" and problem.facts.fp16 else torch.bfloat16
+    """The type that a 16-bit main loop multiplies in. Weights fit fp16 only if their scales were seen to allow it."""
+    as_it_is = problem.x.multiplied_as is Format.FLOAT and problem.weight_info.fits_fp16
+    return problem.x.values.dtype if as_it_is else torch.bfloat16
 
 
 def planes(problem: Problem) -> int:
-    """How many numbers of that type hold one value of x: fp16 has three more bits than bf16, unless it is quantised."""
-    return 2 if problem.mode == "weight_only" and problem.x.dtype != staged_dtype(problem) else 1
+    """How many matrices of that type add up to x: fp16 has three more bits than bf16, unless it is quantised."""
+    return 2 if problem.x.multiplied_as is Format.FLOAT and problem.x.values.dtype != staged_dtype(problem) else 1
 
 
 def stage(problem: Problem, target: Target, multiple: int, regroup: bool) -> Plan:
     """x as the main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple."""
     count, padded_k = planes(problem), round_up(problem.k, multiple)
-    plan = _expand(
-        target, problem.x, problem.x_scales, "staged", problem.m, problem.k, padded_k,
-        QUANTIZE=problem.mode == "w4a4", PLANES=count, REGROUP=regroup,
-    )  # fmt: skip
-    return plan._replace(buffers=(Buffer("staged", (count, problem.m, padded_k), staged_dtype(problem)),))
+    plan = _expand(target, problem.x, "staged", problem.m, problem.k, padded_k, count, regroup)
+    staged = Buffer(name="staged", shape=(count, problem.m, padded_k), dtype=staged_dtype(problem))
+    return plan._replace(buffers=(staged,))
+
+
+def staged_row_limit(problem: Problem) -> int | None:
+    """Two planes are twice x's size. Taking a large x in chunks keeps that scratch inside its bound."""
+    return (
+        max(next_power_of_two(_MOST_PLANE_ELEMENTS // problem.k), _FEWEST_CHUNK_ROWS) if planes(problem) > 1 else None
+    )
 
 
 def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:
@@ -97,16 +145,23 @@ def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:
     }
 
 
-def reduce(
-    target: Target, partials: Operand, split_stride: int, splits: int, m: int, n: int, epilogue: Epilogue
-) -> Plan:
-    width = min(bucket(n), 512)
-    rows = (512 if bucket(m) * n <= 4096 * target.units else 2048) // width
+def reduce(target: Target, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> Plan:
+    few = next_power_of_two(m) * n <= _FEW_TO_REDUCE * target.units
+    width = min(next_power_of_two(n), _SMALL_SUM_TILE)
+    rows = (_SMALL_SUM_TILE if few else _LARGE_SUM_TILE) // width
     return single(
-        reduce_kernel, target, cdiv(m, rows) * cdiv(n, width), 4,
-        partials=strided(partials), split_stride=split_stride, m=m, N=n, SPLITS=splits, BLOCK_M=rows, BLOCK_N=width,
+        reduce_kernel,
+        target,
+        programs=cdiv(m, rows) * cdiv(n, width),
+        partials=strided(partials),
+        split_stride=partials.addressing.matrix_stride,
+        m=m,
+        N=n,
+        SPLITS=splits,
+        BLOCK_M=rows,
+        BLOCK_N=width,
         **epilogue_arguments(epilogue),
-    )  # fmt: skip
+    )
 
 
 def span_of(problem: Problem, splits: int, block_k: int) -> int:
@@ -121,7 +176,9 @@ def split_k(problem: Problem, target: Target, span: int, main: Callable[[int, Ep
     """
     m, n, splits = problem.m, problem.n, cdiv(problem.k, span)
     if splits == 1:
-        return Plan((main(1, problem.epilogue),))
+        return Plan(launches=(main(1, problem.epilogue),))
     partials = dense("partials", torch.float32, splits * m, n)
-    plan = Plan((main(splits, Epilogue(partials)),), (Buffer("partials", (splits, m, n), torch.float32),), "partials")
-    return plan if problem.skip_reduce else chain(plan, reduce(target, partials, m * n, splits, m, n, problem.epilogue))
+    buffer = Buffer(name=partials.name, shape=(splits, m, n), dtype=partials.dtype)
+    plan = Plan(launches=(main(splits, Epilogue(y=partials)),), buffers=(buffer,), result=buffer.name)
+    by_split = partials._replace(addressing=Addressing(row_stride=n, matrix_stride=m * n))
+    return plan if problem.skip_reduce else chain(plan, reduce(target, by_split, splits, m, n, problem.epilogue))

@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import torch
 
+from ..formats.mxfp4 import BLOCK
+from ..formats.prepared import PLAIN
+from ..formats.sizes import cdiv, next_power_of_two
 from ..gemm.portable import portable_kernel
-from ..layouts import cdiv, round_up
-from ..plan import Launch, Plan, Pointer, Target, chain, strided
-from ..problem import Epilogue, Problem, dense
-from . import passes, stacks
-from .tuning import bucket
+from ..spec.plan import Launch, Plan, Pointer, Target, chain, strided
+from ..spec.problem import Epilogue, Format, Problem, dense
+from . import Backend, passes
+from .schedule import schedule
 
+BACKEND = Backend(layout=PLAIN, quantizer=passes.ARITHMETIC_QUANTIZER)
 _SHARED_BYTES = 64 * 1024  # MI300 has the least
 
 
@@ -38,11 +41,18 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
 
 
 def default_config(problem: Problem, target: Target) -> Config:
-    block_m = min(max(bucket(problem.m), 16), 128 // passes.planes(problem))
+    block_m = min(max(next_power_of_two(problem.m), 16), 128 // passes.planes(problem))
     block_n, block_k = (64, 128) if block_m <= 32 else (128, 64)
-    tiles = cdiv(bucket(problem.m), block_m) * cdiv(problem.n, block_n)
+    tiles = cdiv(next_power_of_two(problem.m), block_m) * cdiv(problem.n, block_n)
     splits = max(1, min(2 * target.units // tiles, problem.k // 1024, 16))
-    return Config(block_m, block_n, block_k, splits, 8 if block_m == 128 else 4, 3 if block_m <= 32 else 2)
+    return Config(
+        block_m=block_m,
+        block_n=block_n,
+        block_k=block_k,
+        splits=splits,
+        warps=8 if block_m == 128 else 4,
+        stages=3 if block_m <= 32 else 2,
+    )
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Config]:
@@ -55,20 +65,30 @@ def candidates(problem: Problem, target: Target) -> Iterator[Config]:
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     m, n, k = problem.m, problem.n, problem.k
     span = passes.span_of(problem, config.splits, config.block_k)
-    first, x = Plan(()), problem.x
-    if problem.mode != "weight_only":
-        first, x = passes.stage(problem, target, 32, regroup=False), dense("staged", torch.bfloat16, m, round_up(k, 32))
-    schedule, row_tiles, stack = stacks.schedule(problem, target, config.block_m)
+    first, x = Plan(), problem.x.values
+    if problem.x.multiplied_as is not Format.FLOAT:
+        first, x = passes.stage(problem, target, BLOCK, regroup=False), dense("staged", torch.bfloat16, m, k)
+    listing, row_tiles, stack = schedule(problem, target, config.block_m)
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
         arguments = dict(
-            x=strided(x), w=Pointer("w"), w_scales=Pointer("w_scales"), m=m, stack=stack, N=n, K=k, SPAN=span,
-            W=problem.w.layout, W_SCALES=problem.w_scales.layout,
-            BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
+            x=strided(x),
+            w=Pointer("w"),
+            w_scales=Pointer("w_scales"),
+            m=m,
+            stack=stack,
+            N=n,
+            K=k,
+            SPAN=span,
+            W=problem.w.addressing,
+            W_SCALES=problem.w_scales.addressing,
+            BLOCK_M=config.block_m,
+            BLOCK_N=config.block_n,
+            BLOCK_K=config.block_k,
             **passes.epilogue_arguments(epilogue),
-        )  # fmt: skip
+        )
         grid = row_tiles * cdiv(n, config.block_n), splits, 1
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
-        return Launch(portable_kernel, grid, arguments, options)
+        return Launch(kernel=portable_kernel, grid=grid, arguments=arguments, options=options)
 
-    return chain(first, schedule, passes.split_k(problem, target, span, main))
+    return chain(first, listing, passes.split_k(problem, target, span, main))

@@ -1,28 +1,31 @@
 """Tuning tables: JSON files that give a backend's config by shape. `docs/tuning.md` describes the format."""
 
-import functools
-import importlib
-import importlib.util
 import json
-import os
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import problem
-from ..checks import Info
-from ..format import BLOCK
-from ..layouts import DATA_GROUP, SCALE_GROUP, TILE_BLOCKS, TILE_ROWS, cdiv, round_up, shuffled_scales_shape
-from ..plan import Target
-from ..problem import Problem
-from ..storage import Facts
+from ..formats import shuffled
+from ..formats.mxfp4 import BLOCK
+from ..formats.prepared import BY_NAME, LAYOUTS, PLAIN, SHUFFLED, Layout, WeightInfo
+from ..formats.sizes import next_power_of_two
+from ..spec.plan import Target
+from ..spec.problem import Epilogue, Format, Input, Problem, dense
+from . import NAMES, has_triton, module_of
 
 VARIABLE = "MXFP4_GEMM_TUNING"
-_ENCODED = VARIABLE if os.name == "nt" else VARIABLE.encode()
 VERSION = 1
-BACKENDS = ("cdna4", "hopper", "portable")
-LAYOUTS = ("plain", "shuffled", "tiled")  # in the order of storage.ARRANGEMENTS
+# A table's name for what becomes of x: the format that it is given in, and the one that the call quantises it to.
+MODES = {
+    "w4a4": (Format.FLOAT, Format.MXFP4),
+    "weight_only": (Format.FLOAT, None),
+    "prequantized": (Format.MXFP4, None),
+}
+_UNIT_BLOCK = (
+    torch.full((1, BLOCK // 2), 0x22, dtype=torch.uint8, device="cpu"),
+    torch.tensor([[127]], dtype=torch.uint8, device="cpu"),
+)
 
 
 class Key(NamedTuple):
@@ -37,64 +40,53 @@ class Key(NamedTuple):
 Table = dict[Key, dict[int, Any]]  # the inner keys are each bucket's largest M
 
 
-def chosen() -> str | None:
-    """The path of the user's table."""
-    # Every call asks, and os.environ takes a microsecond to raise and catch a KeyError.
-    encoded = getattr(os.environ, "_data", None)
-    return os.environ.get(VARIABLE) if encoded is None or _ENCODED in encoded else None
-
-
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
 def bucket(m: int) -> int:
-    """The largest M that shares a config with `m`: the next power of two."""
-    return 1 << max(m - 1, 0).bit_length()
+    """The largest M that shares an entry with `m`."""
+    return next_power_of_two(m)
 
 
-def size_class(m: int) -> int:
-    """The largest M for which a heuristic chooses as it does for `m`. Buckets from 256 on are cut in two."""
-    top = bucket(m)
-    return top * 3 // 4 if top >= 256 and m <= top * 3 // 4 else top
+def mode_of(x: Input) -> str:
+    return next(mode for mode, formats in MODES.items() if formats == (x.given, x.quantize_to))
 
 
-def key_of(task: Problem, target: Target) -> Key:
-    layout = "tiled" if task.w.layout.tiled else "shuffled" if task.w.layout.shuffled else "plain"
-    return Key(target.backend, target.arch, task.mode, layout, task.n, task.k)
+def key_of(problem: Problem, target: Target) -> Key:
+    mode, layout = mode_of(problem.x), problem.w.addressing.layout
+    return Key(backend=target.backend, arch=target.arch, mode=mode, layout=layout, n=problem.n, k=problem.k)
 
 
-def find(table: Table, task: Problem, target: Target) -> Any:
-    return table.get(key_of(task, target), {}).get(bucket(task.m))
+def find(table: Table, problem: Problem, target: Target) -> Any:
+    """Stacks and batch-invariant calls take no config from a table."""
+    listed = table and not problem.stack and not problem.batch_invariant
+    return table.get(key_of(problem, target), {}).get(bucket(problem.m)) if listed else None
 
 
-def example(mode: str, layout: str, m: int, n: int, k: int) -> Problem:
+def _example_input(mode: str, layout: Layout, m: int, k: int) -> Input:
+    given, quantize_to = MODES[mode]
+    if given is Format.FLOAT:
+        return Input(values=dense("x", torch.bfloat16, m, k), quantize_to=quantize_to)
+    if layout.private:
+        raise ValueError(f"no function multiplies {mode} x by {layout.name} weights")
+    layout = layout if m >= shuffled.SCALE_GROUP else PLAIN
+    scales = dense("x_scales", torch.uint8, *layout.shapes(m, k)[1], layout.name)
+    return Input(values=dense("x", torch.uint8, m, k // 2), scales=scales)
+
+
+def example(mode: str, layout_name: str, m: int, n: int, k: int) -> Problem:
     """The problem that dense bf16 operands of this size make, with scales that allow every route."""
-
-    def view(rows: int, columns: int, dtype: torch.dtype = torch.uint8) -> Info:
-        return Info((rows, columns), (columns, 1), dtype, torch.device("cpu"), 0)
-
-    def scales(rows: int, shuffled: bool) -> Info:
-        padded_rows, columns = shuffled_scales_shape(rows, k // BLOCK)
-        return view(padded_rows // SCALE_GROUP, columns * SCALE_GROUP) if shuffled else view(rows, k // BLOCK)
-
-    shuffled = layout == "shuffled"
-    if shuffled:
-        problem.check_shufflable("the weight", (n, k // 2), n, k)
-    w, w_scales = view(n // DATA_GROUP, 8 * k) if shuffled else view(n, k // 2), scales(n, shuffled)
-    if mode == "prequantized":
-        if layout == "tiled":
-            raise ValueError("no function multiplies prequantized x by tiled weights")
-        options = problem.Options("afp4wfp4_preshuffle" if shuffled else "afp4wfp4", torch.bfloat16)
-        x_scales = scales(m, shuffled and m >= SCALE_GROUP)
-        return problem.describe(options, view(m, k // 2), x_scales, w, w_scales, None, None)
-    facts = Facts(LAYOUTS.index(layout), n, k)
-    if layout == "tiled":
-        groups, blocks = cdiv(n, TILE_ROWS), round_up(k // BLOCK, TILE_BLOCKS)
-        w, w_scales = view(groups, TILE_ROWS * 16 * blocks), view(groups, TILE_ROWS * (blocks + 1))
-        facts = facts._replace(small=1, fp16=1, e5m2=1, e4m3=1, uniform=1)
-    matmul = problem.MatmulOptions(facts, torch.bfloat16, mode == "w4a4")
-    return problem.describe_matmul(matmul, view(m, k, torch.bfloat16), w, w_scales, None, None)
+    layout = BY_NAME[layout_name]
+    if layout is SHUFFLED:
+        shuffled.check_fits("the weight", (n, k // 2), n, k)
+    data_shape, scales_shape = layout.shapes(n, k)
+    return Problem(
+        m=m,
+        n=n,
+        k=k,
+        x=_example_input(mode, layout, m, k),
+        w=dense("w", torch.uint8, *data_shape, layout.name),
+        w_scales=dense("w_scales", torch.uint8, *scales_shape, layout.name),
+        epilogue=Epilogue(y=dense("y", torch.bfloat16, m, n)),
+        weight_info=WeightInfo(layout=LAYOUTS.index(layout), n=n, k=k, **layout.inspect([_UNIT_BLOCK])),
+    )
 
 
 def _field(source: dict[str, Any], name: str, kind: type, allowed: tuple[str, ...] = ()) -> Any:
@@ -106,15 +98,15 @@ def _field(source: dict[str, Any], name: str, kind: type, allowed: tuple[str, ..
     return value
 
 
-def _config(values: dict[str, Any], task: Problem, target: Target) -> Any:
-    backend = importlib.import_module(f".{target.backend}", __package__)
+def _config(values: dict[str, Any], problem: Problem, target: Target) -> Any:
+    backend = module_of(target)
     kinds = backend.Config.__annotations__
     if unknown := values.keys() - kinds.keys():
         raise ValueError(f"config has {', '.join(sorted(unknown))}; expected only {', '.join(kinds)}")
     # A field with a default may be absent, so that tables outlive the addition of one.
     values = backend.Config._field_defaults | values
     config = backend.Config(**{name: _field(values, name, kind) for name, kind in kinds.items()})
-    if reason := backend.why_illegal(config, task, target):
+    if reason := backend.why_illegal(config, problem, target):
         raise ValueError(f"its config is not legal: {reason}")
     return config
 
@@ -122,15 +114,15 @@ def _config(values: dict[str, Any], task: Problem, target: Target) -> Any:
 def _entry(entry: Any) -> tuple[Key, int, Any]:
     if not isinstance(entry, dict):
         raise ValueError("expected an object")
-    backend, arch = _field(entry, "backend", str, BACKENDS), _field(entry, "arch", str)
-    mode, layout = _field(entry, "mode", str, get_args(problem.Mode)), _field(entry, "layout", str, LAYOUTS)
+    backend, arch = _field(entry, "backend", str, NAMES), _field(entry, "arch", str)
+    mode, layout = _field(entry, "mode", str, tuple(MODES)), _field(entry, "layout", str, tuple(BY_NAME))
     m, n, k = (_field(entry, name, int) for name in "mnk")
     if min(m, n, k) < 1 or m != bucket(m) or k % BLOCK:
         raise ValueError(f"m, n, k are {m}, {n}, {k}; expected them positive, m a power of two and k a multiple of 32")
-    task, values = example(mode, layout, m, n, k), _field(entry, "config", dict)
+    problem, values = example(mode, layout, m, n, k), _field(entry, "config", dict)
     # Without Triton no config is ever used, and no backend can be imported to check one.
-    config = _config(values, task, Target(backend, arch, 1)) if has_triton() else None
-    return Key(backend, arch, mode, layout, n, k), m, config
+    config = _config(values, problem, Target(backend=backend, arch=arch, units=1)) if has_triton() else None
+    return Key(backend=backend, arch=arch, mode=mode, layout=layout, n=n, k=k), m, config
 
 
 def read(path: Path) -> Table:
@@ -164,13 +156,6 @@ def dumps(table: Table) -> str:
     return f'{{"version": {VERSION}, "entries": [\n' + ",\n".join(entries) + "\n]}\n"
 
 
-@functools.cache
-def load(path: str) -> Table:
-    """The user's table, read once."""
-    return read(Path(path).expanduser())
-
-
-@functools.cache
-def shipped(backend: str) -> Table:
+def shipped_path(backend: str) -> Path | None:
     path = Path(__file__).with_name(f"{backend}.json")
-    return read(path) if path.exists() else {}
+    return path if path.exists() else None

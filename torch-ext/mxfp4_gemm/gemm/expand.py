@@ -1,19 +1,20 @@
 """One program writes a (BLOCK_M, BLOCK_K) tile of x as dense floats, for `dequantize` and for bf16 main loops.
 
-x is MXFP4 when it comes with scales. Otherwise it is floats, which QUANTIZE rounds to their MXFP4 values.
+x is MXFP4 when it comes with scales. Otherwise it is floats, which are rounded to their MXFP4 values if
+there is a CARRY.
 """
 
 import triton
 import triton.language as tl
 
 from .addresses import element, strided_scale_offsets
-from .codec import block_scale, decode, round_trip, split_half
-from .overlap import begin_pass
+from .codec import UNIT_SCALE, block_scale, decode, round_trip, split_half
+from .dependent_launch import begin_pass
 
 
 @triton.jit
 def _regroup(tile: tl.tensor) -> tl.tensor:
-    """Puts each run of 128 columns in the order in which `hopper_decode` yields the weights."""
+    """Puts each run of 128 columns in the order in which `hopper/decode.py` yields the weights."""
     rows: tl.constexpr = tile.shape[0]
     columns: tl.constexpr = tile.shape[1]
     # (run, block, word, half of the word, nibble) -> (run, word, nibble, block, half)
@@ -29,32 +30,32 @@ def expand_kernel(
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     SCALES: tl.constexpr,
-    QUANTIZE: tl.constexpr,
+    CARRY: tl.constexpr,
     PLANES: tl.constexpr,
     REGROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     TILES_K: tl.constexpr = (PADDED_K + BLOCK_K - 1) // BLOCK_K
     rows = ((tl.program_id(0) // TILES_K).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     tile_k = (tl.program_id(0) % TILES_K).to(tl.int64)
     columns = tile_k * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    begin_pass(OVERLAP)
+    begin_pass(DEPENDENT)
     if scales is not None:
         pairs = tile_k * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
         blocks = tile_k * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)[None, :]
         offsets = strided_scale_offsets(rows, blocks, scales.row_stride, scales.column_stride, SCALES)
         values = decode(
             tl.load(element(x, rows, pairs), mask=(rows < m) & (pairs < K // 2), other=0),
-            tl.load(scales.pointer + offsets, mask=(rows < m) & (blocks < K // 32), other=127),
+            tl.load(scales.pointer + offsets, mask=(rows < m) & (blocks < K // 32), other=UNIT_SCALE),
         )
     else:
         values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
-        if QUANTIZE:
-            grouped = values.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 32, 32)
-            scale = block_scale(grouped, 0x200000)
-            values = round_trip(grouped, scale, scale).reshape(BLOCK_M, BLOCK_K)
+        if CARRY is not None:
+            by_block = values.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 32, 32)
+            scale = block_scale(by_block, CARRY)
+            values = round_trip(by_block, scale, scale).reshape(BLOCK_M, BLOCK_K)
 
     if PLANES == 1:
         values = values.to(out.dtype.element_ty)

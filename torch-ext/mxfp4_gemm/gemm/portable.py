@@ -6,10 +6,10 @@ It decodes the weights to bf16 in plain Triton. x arrives as floats: W4A4 has ro
 import triton
 import triton.language as tl
 
-from .addresses import data_offsets, element, grouped_tile, scale_offsets
-from .codec import decode, split_half
+from .addresses import BAND_ROWS, banded_tile, data_offsets, element, scale_offsets
+from .codec import UNIT_SCALE, decode, split_half
 from .epilogue import finish
-from .stacks import locate, row_tiles
+from .schedule import locate, row_tiles
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -33,7 +33,9 @@ def portable_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    tile_m, tile_n = grouped_tile(tl.program_id(0), row_tiles(m, stack, BLOCK_M), (N + BLOCK_N - 1) // BLOCK_N, 8)
+    tile_m, tile_n = banded_tile(
+        tl.program_id(0), row_tiles(m, stack, BLOCK_M), (N + BLOCK_N - 1) // BLOCK_N, BAND_ROWS
+    )
     split = tl.program_id(1).to(tl.int64)
     matrix, first_m, end = locate(tile_m.to(tl.int64), m, stack, BLOCK_M)
     if stack is not None:
@@ -53,7 +55,7 @@ def portable_kernel(
         values = tl.load(element(x, rows, columns), mask=(rows < end) & (columns < K), other=0.0)
         data = tl.load(w + data_offsets(w_rows, pairs, W), mask=(w_rows < N) & (pairs < K // 2), other=0)
         scale_pointers = w_scales + scale_offsets(w_rows, blocks, W_SCALES)
-        scales = tl.load(scale_pointers, mask=(w_rows < N) & (blocks < K // 32), other=127)
+        scales = tl.load(scale_pointers, mask=(w_rows < N) & (blocks < K // 32), other=UNIT_SCALE)
         weights = decode(data, scales).to(tl.bfloat16).T
         if values.dtype == tl.float16:
             values, remainder = split_half(values)

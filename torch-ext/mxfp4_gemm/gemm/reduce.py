@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from .addresses import element
+from .dependent_launch import begin_pass
 from .epilogue import finish
-from .overlap import begin_pass
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -22,7 +22,7 @@ def reduce_kernel(
     ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     rows = ((tl.program_id(0) // TILES_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
@@ -30,7 +30,7 @@ def reduce_kernel(
     inside = (rows < m) & (columns < N)
     pointers = element(partials, rows, columns)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    begin_pass(OVERLAP)
+    begin_pass(DEPENDENT)
     # Unrolled, so that the loads are in flight together.
     for _ in tl.range(SPLITS, loop_unroll_factor=min(max(SPLITS, 1), 16)):
         total += tl.load(pointers, mask=inside).to(tl.float32)

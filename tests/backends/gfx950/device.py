@@ -1,0 +1,83 @@
+"""Stands in for an MI355X: plans and compiles a public call on CPU tensors for gfx950, and runs the machine code."""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import offline
+from mxfp4_gemm.runtime import launch
+
+from . import machine
+
+TARGET = offline.target_named("gfx950")
+
+
+class Run(NamedTuple):
+    launch: Any
+    compiled: Any
+    instructions: int  # executed by the longest wave
+    round_trips: int  # to global memory, one after another
+    bytes_loaded: int  # by all workgroups
+
+    @property
+    def workgroups(self):
+        return math.prod(self.launch.grid)
+
+    @property
+    def assembly(self):
+        return self.compiled.asm["amdgcn"]
+
+    @property
+    def registers(self):
+        return machine.load(self.assembly)[0].metadata["vgpr_count"]
+
+    @property
+    def spills(self):
+        metadata = machine.load(self.assembly)[0].metadata
+        return metadata["vgpr_spill_count"] + metadata["sgpr_spill_count"]
+
+
+def _run_time_arguments(name, kind, value):
+    """Triton passes a tuple as its members, less those that it compiled in."""
+    if isinstance(kind, tuple):
+        return [leaf for pair in zip(kind, value, strict=True) for leaf in _run_time_arguments(name, *pair)]
+    return [] if kind == "constexpr" else [(name, kind, value)]
+
+
+@contextlib.contextmanager
+def _poisoned_allocations():
+    """In this mode torch fills every new tensor with NaN, or with 255."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+@contextlib.contextmanager
+def mi355x(edit=None, most_workgroups=None):
+    """Yields a list that gains a `Run` for each launch.
+
+    `edit` may rewrite each kernel's assembly. With `most_workgroups`, a larger grid is sampled evenly, first and last
+    workgroup included, and the bytes are scaled up; the result is then incomplete.
+    """
+    runs = []
+
+    def start(step, tensors):
+        compiled = offline.compile_launch(step, tensors, TARGET.arch)
+        values = launch.bind(step, tensors)
+        signature = compiled.src.signature.items()
+        arguments = [leaf for name, kind in signature for leaf in _run_time_arguments(name, kind, values[name])]
+        text = edit(compiled.asm["amdgcn"]) if edit else compiled.asm["amdgcn"]
+        count = math.prod(step.grid)
+        # Last first: no kernel may count on the order of its workgroups.
+        chosen = np.linspace(count - 1, 0, min(count, most_workgroups or count)).round().astype(int)
+        counts = machine.run(text, step.grid, chosen, arguments, compiled.metadata.num_warps, compiled.metadata.shared)
+        runs.append(Run(step, compiled, *counts._replace(bytes_loaded=counts.bytes_loaded * count // len(chosen))))
+
+    with offline.pretend(TARGET, start), _poisoned_allocations():
+        yield runs

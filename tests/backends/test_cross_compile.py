@@ -1,0 +1,118 @@
+"""With no GPU, real plans compile for each architecture. `gfx950/` goes further, and runs its machine code."""
+
+import json
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import calls
+import mxfp4_gemm
+from backend_fixtures import plan_of
+
+pytest.importorskip("triton")
+
+import hopper_sass
+import offline
+from mxfp4_gemm import backends
+from mxfp4_gemm.backends import hopper, tuning
+from mxfp4_gemm.backends.hopper.config import most_stages
+from mxfp4_gemm.backends.hopper.heuristic import TILES
+
+SMALL_SHAPES = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
+MATRIX_INSTRUCTIONS = {
+    "gfx950": "v_mfma_scale",
+    "gfx942": "v_mfma",
+    "sm_80": "mma.sync",
+    "sm_90": "wgmma",
+    "sm_100": "mma",
+}
+SHARED_BYTES = {"gfx950": 160 << 10, "gfx942": 64 << 10, "sm_80": 99 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10}
+H100 = offline.target_named("sm_90")
+
+
+def assembly(arch, call):
+    kernels = [compiled for _, compiled in offline.compile_call(offline.target_named(arch), call)]
+    assert all(kernel.metadata.shared <= SHARED_BYTES[arch] for kernel in kernels)
+    text = "\n".join(kernel.asm["amdgcn" if arch.startswith("gfx") else "ptx"] for kernel in kernels)
+    assert MATRIX_INSTRUCTIONS[arch] in text or "mfma" in text and "v_cvt_scalef32_pk_bf16_fp4" in text
+    return text
+
+
+@pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
+@pytest.mark.parametrize("arch", MATRIX_INSTRUCTIONS)
+def test_the_small_shapes_compile(arch, shape):
+    x, data, scales = calls.ones(*shape)
+    shuffled = mxfp4_gemm.preshuffle(data, scales)
+    for call in (
+        lambda: mxfp4_gemm.gemm_a16wfp4(x, data, scales),
+        lambda: mxfp4_gemm.gemm_a16wfp4_preshuffle(x, *shuffled),
+    ):
+        text = assembly(arch, call)
+        if arch == "gfx950":
+            assert "v_cvt_scalef32_pk_fp4" in text and "v_mfma_scale" in text
+            assert set(re.findall(r"\.[sv]gpr_spill_count: +(\d+)", text)) == {"0"}
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_90", "sm_100"])
+def test_stacks_compile(arch):
+    x, data, scales = calls.stack(70, 5, 144, 2880, torch.float16)
+    offsets, bias = torch.zeros(5, dtype=torch.int32), torch.zeros(5, 144)
+    assembly(arch, lambda: mxfp4_gemm.grouped_matmul(x, mxfp4_gemm.prepare_weight(data, scales), offsets, bias=bias))
+    assembly(arch, lambda: mxfp4_gemm.batched_gemm_a16wfp4(x.view(5, 14, -1), data, scales, y_scale=torch.ones(1)))
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
+def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, tile):
+    mode, shape = "w4a4" if tile.route == "fp8" else "weight_only", (300, 203, 2592)
+    config = hopper.Config(*tile[:4], resident=tile.most_resident)
+    config = config._replace(stages=min(most_stages(config, tuning.example(mode, "tiled", *shape)), 6))
+    force_config(H100, mode, "tiled", *shape, config)
+    *_, (step, compiled) = offline.compile_call(H100, lambda: calls.multiply(mode, "prepared", *calls.operands(*shape)))
+    instructions = hopper_sass.disassemble(compiled)
+    assert step.arguments["SPEC"].block_m == tile.block_m
+    assert (compiled.metadata.shared + 1024) * tile.most_resident <= 228 << 10
+    assert hopper_sass.overlaps(instructions) and not hopper_sass.hazards(instructions)
+    assert hopper_sass.hazards([line for line in instructions if "DEPBAR" not in line] + ["FADD R0, R24, R40"])
+
+
+@pytest.mark.parametrize("dtype, last", [(torch.bfloat16, "rescale_kernel"), (torch.float16, "narrow_x_kernel")])
+def test_the_passes_around_cublas_compile(force_config, monkeypatch, dtype, last):
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments, **options: None)
+    force_config(H100, "w4a4", "tiled", 77, 208, 8320, hopper.Config("library"))
+    operands = calls.ones(77, 208, 8320)
+    launches = offline.compile_call(H100, lambda: calls.multiply("w4a4", "prepared", *operands, dtype=dtype))
+    assert launches[-1][1].name == last
+
+
+def test_tritons_compile_hooks_can_describe_a_hopper_launch():
+    """They write its constants as JSON, and servers use them to report late compiles."""
+    plan = plan_of(tuning.example("weight_only", "tiled", 4, 64, 128), H100)
+    assert json.loads(json.dumps(plan.launches[0].arguments["SPEC"]))[:2] == [64, 128]
+
+
+@pytest.mark.parametrize("m", [385, 500, 512])
+def test_a_tail_takes_the_columns_that_the_full_waves_leave(m):
+    problem, config = tuning.example("w4a4", "tiled", m, 6100, 512), hopper.Config("fp8", 128, 256, 2, tail=True)
+    _, head, tail = hopper.plan(problem, H100, config).launches
+    assert (head.grid[0], tail.grid[0]) == (132, 120)
+    assert [(step.arguments["first_column"], step.arguments["columns"]) for step in (head, tail)] == [(0, 33), (66, 30)]
+
+
+@given(
+    st.sampled_from(list(MATRIX_INSTRUCTIONS)),
+    st.sampled_from(["w4a4", "weight_only"]),
+    st.integers(1, 100_000),
+    st.integers(1, 200_000),
+    st.integers(1, 2000),
+)
+def test_every_shape_gets_a_legal_plan_with_bounded_scratch(arch, mode, m, n, blocks):
+    target = offline.target_named(arch)
+    problem = tuning.example(mode, "tiled" if arch == "sm_90" else "plain", m, n, 32 * blocks)
+    backend = backends.module_of(target)
+    assert backend.why_illegal(backend.default_config(problem, target), problem, target) is None
+    buffers = plan_of(problem, target).buffers
+    scratch = sum(torch.Size(buffer.shape).numel() * buffer.dtype.itemsize for buffer in buffers)
+    assert scratch <= 256e6 + 2 * m * (32 * blocks + n)

@@ -1,0 +1,173 @@
+"""Tuning tables: what opens, what is refused, and which config a call then gets."""
+
+import json
+
+import pytest
+import torch
+
+import mxfp4_gemm
+from backend_fixtures import plan_of
+from mxfp4_gemm import backends
+from mxfp4_gemm.backends import tuning
+
+needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="configs belong to backends, which need Triton")
+
+# As users have it on disk. Never edit this text: every later release must open it.
+VERSION_1 = """{"version": 1, "entries": [
+  {"backend": "cdna4", "arch": "gfx950", "mode": "w4a4", "layout": "shuffled", "n": 2880, "k": 512, "m": 4,
+   "config": {"block_m": 8, "block_n": 32, "block_k": 256, "splits": 2, "warps": 2, "stages": 3, "two_pass": false,
+              "group": 8, "mfma": 16, "waves_per_eu": 1, "stream_weights": true}},
+  {"backend": "cdna4", "arch": "gfx950", "mode": "prequantized", "layout": "plain", "n": 130, "k": 96, "m": 64,
+   "config": {"block_m": 32, "block_n": 64, "block_k": 128}},
+  {"backend": "portable", "arch": "sm_80", "mode": "weight_only", "layout": "plain", "n": 4096, "k": 4096, "m": 16,
+   "config": {"block_m": 16, "block_n": 32, "block_k": 128, "splits": 4, "warps": 8, "stages": 2}}
+]}"""
+FUSED = tuning.Key("cdna4", "gfx950", "w4a4", "shuffled", 2880, 512)
+PACKED = tuning.Key("cdna4", "gfx950", "prequantized", "plain", 130, 96)
+PORTABLE = tuning.Key("portable", "sm_80", "weight_only", "plain", 4096, 4096)
+MISSING = object()
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "mine.json").write_text(VERSION_1)
+    return tmp_path / "mine.json"
+
+
+def refusal(path):
+    with pytest.raises(ValueError) as caught:
+        tuning.read(path)
+    assert str(path) in str(caught.value)
+    return str(caught.value)
+
+
+def change(values, changes):
+    return {name: value for name, value in (values | changes).items() if value is not MISSING}
+
+
+@needs_triton
+def test_a_version_1_table_opens(path):
+    table = tuning.read(path)
+    assert {key: list(configs) for key, configs in table.items()} == {FUSED: [4], PACKED: [64], PORTABLE: [16]}
+    configs = table[FUSED][4], table[PACKED][64], table[PORTABLE][16]
+    for config, entry in zip(configs, json.loads(VERSION_1)["entries"], strict=True):
+        assert entry["config"].items() <= config._asdict().items()
+    assert (table[PACKED][64].splits, table[PACKED][64].warps) == (1, 4)  # the defaults of absent fields
+
+
+@needs_triton
+@pytest.mark.parametrize("text", [VERSION_1, '{"version": 1, "entries": []}'], ids=["three", "empty"])
+def test_a_table_survives_being_written(path, text):
+    path.write_text(text)
+    table = tuning.read(path)
+    path.write_text(tuning.dumps(table))
+    assert tuning.read(path) == table
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (VERSION_1[:-9].encode(), "can't be read"),
+        (b"\xff\x00\x81", "can't be read"),
+        (b"[]", "expected an object with 'version' and a list of 'entries'"),
+        (b'{"version": 1, "entries": {}}', "a list of 'entries'"),
+        (b'{"entries": []}', "has version None; expected 1"),
+        (b'{"version": 2, "entries": []}', "has version 2; expected 1"),
+        (b'{"version": 1, "entries": [7]}', "entry 0: expected an object"),
+    ],
+)
+def test_a_broken_file_is_named(path, content, message):
+    path.write_bytes(content)
+    assert message in refusal(path)
+
+
+def test_a_path_that_is_no_file_is_named(tmp_path):
+    assert "can't be read" in refusal(tmp_path / "absent.json") and "can't be read" in refusal(tmp_path)
+
+
+def refusal_of_entry_1(path, changes):
+    document = json.loads(VERSION_1)
+    document["entries"][1] = entry = change(document["entries"][1], changes)
+    path.write_text(json.dumps(document))
+    message = refusal(path)
+    assert "entry 1: " in message and json.dumps(entry) in message
+    return message
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"arch": MISSING}, "'arch' is missing"),
+        ({"backend": "os"}, "'backend' is 'os'; expected cdna4 or hopper or portable"),
+        ({"mode": "w8a8"}, "'mode' is 'w8a8'"),
+        ({"layout": "grouped"}, "'layout' is 'grouped'"),
+        ({"n": "130"}, "'n' is '130'; expected int"),
+        ({"m": True}, "'m' is True; expected int"),
+        ({"m": 48}, "m a power of two"),
+        ({"k": 100}, "k a multiple of 32"),
+        ({"n": 0}, "expected them positive"),
+        ({"layout": "shuffled"}, "the shuffled layout needs N to be a multiple of 16"),
+        ({"layout": "tiled"}, "no function multiplies prequantized x by tiled weights"),
+        ({"config": [32, 64, 128]}, "expected dict"),
+        (json.loads(VERSION_1)["entries"][0], "an earlier entry has the same shape"),
+    ],
+)
+def test_a_broken_entry_is_named(path, changes, message):
+    assert message in refusal_of_entry_1(path, changes)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"block_k": MISSING}, "'block_k' is missing"),
+        ({"BLOCK_SIZE_M": 32}, "config has BLOCK_SIZE_M; expected only block_m"),
+        ({"splits": 2.0}, "'splits' is 2.0; expected int"),
+        ({"block_m": 48}, "not legal: block_m must be one of"),
+        ({"two_pass": True}, "not legal: two_pass is only for w4a4"),
+        ({"block_m": 256, "block_n": 256, "block_k": 1024}, "not legal: the tiles do not fit in LDS"),
+    ],
+)
+def test_a_broken_config_is_named(path, changes, message):
+    config = change(json.loads(VERSION_1)["entries"][1]["config"], changes)
+    assert message in refusal_of_entry_1(path, {"config": config})
+
+
+def test_a_call_refuses_a_broken_table_before_it_writes(path, monkeypatch):
+    x, y = torch.ones(2, 32, dtype=torch.bfloat16), torch.full((2, 3), 7.0)
+    w, w_scales = mxfp4_gemm.quantize(torch.ones(3, 32))
+    path.write_text(VERSION_1.replace('"m": 64', '"m": 63'))
+    monkeypatch.setenv(tuning.VARIABLE, str(path))
+    with pytest.raises(ValueError, match="mine.json, entry 1"):
+        mxfp4_gemm.gemm_a16wfp4(x, w, w_scales, y=y)
+    assert (y == 7).all()
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "layout, m, n, applies",
+    [
+        ("shuffled", 3, 2880, True),
+        ("shuffled", 4, 2880, True),
+        ("shuffled", 2, 2880, False),
+        ("shuffled", 5, 2880, False),
+        ("shuffled", 4, 2896, False),
+        ("plain", 4, 2880, False),
+    ],
+)
+def test_an_entry_overrides_the_shipped_one_for_its_own_shapes_only(path, monkeypatch, layout, m, n, applies):
+    problem, target = tuning.example("w4a4", layout, m, n, 512), backends.target_of("gfx950", 256)
+    untuned = plan_of(problem, target)
+    monkeypatch.setenv(tuning.VARIABLE, str(path))
+    tuned = plan_of(problem, target)
+    assert 4 in tuning.read(tuning.shipped_path("cdna4"))[FUSED]
+    assert (tuned != untuned) == applies == (tuned.launches[0].grid == (90, 2, 1))
+
+
+@needs_triton
+@pytest.mark.parametrize("arch, applies", [("sm_80", True), ("sm_89", False)])
+def test_an_entry_serves_one_architecture(path, monkeypatch, arch, applies):
+    problem = tuning.example("weight_only", "plain", 16, 4096, 4096)
+    monkeypatch.setenv(tuning.VARIABLE, str(path))
+    plan = plan_of(problem, backends.target_of(arch, 108))
+    assert (plan.launches[0].grid == (128, 4, 1)) == applies

@@ -1,0 +1,47 @@
+"""Which rows of x each row of tiles takes, on every GPU backend. `gemm/schedule.py` is the kernels' side."""
+
+import torch
+import triton.language as tl
+
+from ..formats.sizes import cdiv, next_power_of_two
+from ..gemm.schedule import schedule_kernel
+from ..spec.plan import Buffer, Plan, Pointer, Stacked, Target, strided
+from ..spec.problem import Problem
+from . import passes
+
+
+def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, int, Stacked | None]:
+    """The pass that lists the experts' tiles, if any, the height of the main grid, and the main kernel's `stack`."""
+    m, (y, bias, *_) = problem.m, problem.epilogue
+    if problem.stack is None:
+        return Plan(), cdiv(m, block_m), None
+    (matrices, offsets), divisor = problem.stack, problem.epilogue.divisor
+    absent = tl.constexpr(0)  # Triton 3.6 can't pass None inside a tuple
+    stack = Stacked(
+        Pointer("table") if offsets else absent,
+        Pointer(divisor.name) if divisor else absent,
+        y.addressing.matrix_stride,
+        bias.addressing.matrix_stride if bias else 0,
+        *map(tl.constexpr, (matrices, offsets is None, divisor is not None)),
+    )
+    if offsets is None:
+        return Plan(), cdiv(m // matrices, block_m) * matrices, stack
+    # The most tiles come of one row for each expert, and the rest for one of them.
+    busy = min(m, matrices)
+    tiles = (m - busy) // block_m + busy
+    plan = passes.single(
+        schedule_kernel,
+        target,
+        programs=tiles,
+        warps=1,
+        offsets=strided(offsets),
+        table=Pointer("table"),
+        y=strided(y),
+        m=m,
+        tiles=tiles,
+        N=problem.n,
+        EXPERTS=matrices,
+        PADDED_EXPERTS=next_power_of_two(matrices),
+        BLOCK_M=block_m,
+    )
+    return plan._replace(buffers=(Buffer(name="table", shape=(tiles, 4), dtype=torch.int32),)), tiles, stack

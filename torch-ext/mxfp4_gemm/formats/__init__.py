@@ -1,0 +1,1 @@
+"""MXFP4 and the layouts of its bytes, in plain torch."""

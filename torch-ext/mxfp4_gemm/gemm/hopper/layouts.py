@@ -1,0 +1,93 @@
+"""Which thread holds, and which shared-memory bank stores, each element of the Hopper kernel's tiles.
+
+Every layout of registers is for one group of four warps, and its 64 rows of the weights.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def _powers(start: int, stop: int) -> list[int]:
+    return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def by_block(rows: int, blocks: int, width: int) -> gl.DistributedLinearLayout:
+    """(rows, blocks * width), with a row's blocks dealt to four threads, and two neighbouring rows to each thread."""
+    columns = _powers(1, width) + _powers(4 * width, blocks * width)
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, column] for column in columns] + [[1, 0]],
+        lane_bases=[[0, width], [0, 2 * width], [2, 0], [4, 0], [8, 0]],
+        warp_bases=[[row, 0] for row in _powers(16, 64)],
+        block_bases=[],
+        shape=[rows, blocks * width],
+    )
+
+
+@gluon.constexpr_function
+def by_run(rows: int, runs: int) -> gl.DistributedLinearLayout:
+    """`by_block` of width 1, as (rows, runs, 4)."""
+    flat = by_block(rows, 4 * runs, 1)
+    bases = flat.reg_bases, flat.lane_bases, flat.warp_bases
+    registers, lanes, warp_bases = ([[row, block // 4, block % 4] for row, block in basis] for basis in bases)
+    return gl.DistributedLinearLayout(registers, lanes, warp_bases, [], [rows, runs, 4])
+
+
+@gluon.constexpr_function
+def coalesced(columns: int, vector: int, most_lanes: int) -> gl.BlockedLayout:
+    """Up to `most_lanes` neighbouring threads take neighbouring vectors of a row."""
+    lanes = min(columns // vector, most_lanes)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def down_rows(vector: int, lanes: int) -> gl.BlockedLayout:
+    """`lanes` neighbouring threads take the same vector of neighbouring rows."""
+    return gl.BlockedLayout([1, vector], [lanes, 32 // lanes], [2, 2], [0, 1])
+
+
+@gluon.constexpr_function
+def shared_words(rows: int, columns: int, addressing: gl.constexpr) -> gl.SharedLinearLayout:
+    """A line of 128 bytes in global memory stays one here, and the matrix instruction's reads share no bank."""
+    if addressing.layout == "shuffled":
+        bases, covered = [[1, 0], [2, 0], [4, 0], [1, 4], [4, 8], [8, 0]], 16
+    elif addressing.layout == "tiled" or columns == 16:
+        bases, covered = [[0, 4], [0, 8], [1, 0], [3, 0], [4, 4], [8, 8]], 16
+    else:
+        bases, covered = [[0, 4], [0, 8], [0, 16], [1, 0], [2, 16], [4, 0], [8, 0]], 32
+    rest = [[row, 0] for row in _powers(16, rows)] + [[0, column] for column in _powers(covered, columns)]
+    return gl.SharedLinearLayout([[0, 1], [0, 2], *bases, *rest], alignment=128)
+
+
+@gluon.constexpr_function
+def shared_scales(words: int, addressing: gl.constexpr) -> gl.SwizzledSharedLayout:
+    if addressing.layout == "tiled" or addressing.layout == "shuffled":
+        return gl.SwizzledSharedLayout(16, 1, 4, [0, 1])
+    return gl.SwizzledSharedLayout(4, max(32 // words, 2), max(words // 4, 1), [1, 0])
+
+
+@gluon.jit
+def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+# The matrix instruction gives a thread rows r and r + 8. It is fed rows 2r and 2r + 1 there, so that a thread's results
+# are neighbours in y and a warp stores whole 32-byte sectors, with no trip through shared memory.
+@gluon.jit
+def to_instruction_rows(tile: gl.tensor) -> gl.tensor:
+    return tile.reshape(tile.shape[0] // 16, 8, 2, tile.shape[1]).permute(0, 2, 1, 3).reshape(tile.shape)
+
+
+@gluon.jit
+def from_instruction_rows(tile: gl.tensor) -> gl.tensor:
+    return tile.reshape(tile.shape[0] // 16, 2, 8, tile.shape[1]).permute(0, 2, 1, 3).reshape(tile.shape)
+
+
+@gluon.constexpr_function
+def results(tokens: int, rows: int) -> gl.DistributedLinearLayout:
+    """The sums after `from_instruction_rows`, transposed."""
+    registers = [[0, 1], [1, 0], *([token, 0] for token in _powers(8, tokens))]
+    lanes = [[2, 0], [4, 0], [0, 2], [0, 4], [0, 8]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 16], [0, 32]], [], [tokens, rows])

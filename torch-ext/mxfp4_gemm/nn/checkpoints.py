@@ -1,0 +1,175 @@
+"""Recognises MXFP4 weights among a checkpoint's tensors. The caller's own library opens the file."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats.mxfp4 import BLOCK_BYTES, Pair
+from ..spec import checks
+
+# The suffix of a weight's data, and those that its scales may have.
+_SUFFIXES = {
+    "._weight_qdata": ("._weight_scale",),  # torchao
+    ".weight_packed": (".weight_scale",),  # compressed-tensors
+    ".weight": (".weight_scale", ".scale"),  # this package and Quark; DeepSeek-V4
+    "_blocks": ("_scales",),  # gpt-oss
+}
+# Tensors that only other formats put beside a weight.
+_FOREIGN_SUFFIXES = {
+    ".weight_global_scale": "NVFP4",
+    ".weight_scale_2": "NVFP4",
+    "._weight_per_tensor_scale": "NVFP4",
+    ".weight_zero_point": "an integer format",
+    "._weight_zero_point": "an integer format",
+    ".weight_g_idx": "an integer format",
+    ".weight.absmax": "a bitsandbytes format",
+    ".SCB": "a bitsandbytes format",
+}
+
+
+class Packed(NamedTuple):
+    """One MXFP4 weight of a checkpoint."""
+
+    data_key: str
+    scales_key: str
+    data: torch.Tensor
+    scales: torch.Tensor
+
+
+class Contents(NamedTuple):
+    weights: dict[str, Packed]
+    foreign: list[str]  # for each weight in another quantised format, a message that names it
+
+
+def _key(name: str, suffix: str) -> str:
+    return name + suffix if name else suffix.removeprefix(".")
+
+
+def _cut(key: str, suffix: str) -> str | None:
+    return "" if key == _key("", suffix) else key.removesuffix(suffix) if key.endswith(suffix) else None
+
+
+def _tensors(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"state_dict is {type(state_dict).__name__}; expected a mapping from names to tensors, such as "
+            "safetensors.torch.load_file or model.state_dict returns"
+        )
+    tensors = {}
+    for key, value in state_dict.items():
+        if not isinstance(key, str):
+            raise TypeError(f"state_dict has the key {key!r}; expected strings")
+        if key.endswith("_extra_state"):
+            continue
+        checks.tensor(key, value)
+        if hasattr(value, "qdata"):
+            raise TypeError(
+                f"{key} is torchao's {type(value).__name__}; expected plain tensors: call flatten_tensor_state_dict"
+            )
+        tensors[key] = value
+    return tensors
+
+
+def _other_format(data: torch.Tensor, scales: torch.Tensor | None) -> str | None:
+    """What a quantised weight looks like, unless that is MXFP4, whole or damaged."""
+    if data.dtype not in checks.DATA:
+        return "FP8" if data.is_floating_point() else "INT4 or another integer format"
+    if scales is None:
+        return None
+    if scales.dtype == torch.float8_e4m3fn:
+        return "NVFP4"
+    if scales.dtype not in checks.SCALES:
+        return f"INT8, INT4 or another format with {scales.dtype} scales"
+    if data.dim() > 1 and data.shape[:-1] == scales.shape[:-1] and scales.numel():
+        by_bytes = {8: "NVFP4, with one scale per 16 elements", 24: "MXFP6", 32: "MXFP8, MXFP6 or MXINT8"}
+        return next((name for size, name in by_bytes.items() if data.shape[-1] == size * scales.shape[-1]), None)
+    return None
+
+
+def _as_plain(data_key: str, scales_key: str, data: torch.Tensor, scales: torch.Tensor) -> Packed:
+    data, scales = data.detach().view(torch.uint8), scales.detach().view(torch.uint8)
+    checks.same_device({data_key: data.device, scales_key: scales.device})
+    checks.rank(data_key, data.shape, "(N, K/2) or (E, N, K/2)", 2, 3)
+    checks.whole_blocks(data_key, data.shape, 2 * data.shape[-1])
+    expected = (*data.shape[:-1], data.shape[-1] // BLOCK_BYTES)
+    if scales_key.endswith("_weight_scale") and data_key.endswith("_qdata") and scales.shape != expected:
+        raise ValueError(
+            f"{scales_key} has shape {tuple(scales.shape)}; expected {expected}. The scales look swizzled: "
+            "quantise with is_swizzled_scales=False"
+        )
+    try:
+        checks.plain_scales(scales_key, scales.shape, expected)
+    except ValueError as error:
+        raise ValueError(f"{error}. {data_key} has shape {tuple(data.shape)}") from None
+    return Packed(data_key, scales_key, data, scales)
+
+
+def _candidates(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, str, list[str]]]:
+    """The name, the key and the possible keys of the scales, for each tensor that may hold quantised weights."""
+    for key, tensor in tensors.items():
+        for suffix, scale_suffixes in _SUFFIXES.items():
+            if (name := _cut(key, suffix)) is not None:
+                scale_keys = [_key(name, other) for other in scale_suffixes]
+                narrow = tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool
+                if narrow or (not tensor.is_floating_point() and any(other in tensors for other in scale_keys)):
+                    yield name, key, scale_keys
+                break
+
+
+def scan(state_dict: Mapping[str, Any]) -> Contents:
+    """Raises where a weight looks like MXFP4 but can't be read."""
+    tensors = _tensors(state_dict)
+    found, claimed = Contents({}, []), set()
+    for name, key, scale_keys in _candidates(tensors):
+        data = tensors[key]
+        claimed.update(scale_keys)
+        present = [other for other in scale_keys if other in tensors]
+        scales = tensors[present[0]] if present else None
+        in_blocks = key.endswith("_blocks") and data.dim() > 2
+        flat = data.flatten(-2) if in_blocks else data
+        signs = [label for suffix, label in _FOREIGN_SUFFIXES.items() if _key(name, suffix) in tensors]
+        if looks := _other_format(flat, scales) or next(iter(signs), None):
+            found.foreign.append(f"{key} ({data.dtype}, shape {tuple(data.shape)}) looks like {looks}; expected MXFP4")
+            continue
+        if scales is None:
+            raise ValueError(f"{key} has no scales; expected {' or '.join(scale_keys)} too. Is a shard missing?")
+        if len(present) > 1 or name in found.weights:
+            twice = present if len(present) > 1 else (found.weights[name].data_key, key)
+            raise ValueError(f"state_dict has both {' and '.join(twice)}; expected one")
+        if key.endswith("_blocks") and (not in_blocks or data.shape[-1] != BLOCK_BYTES):
+            raise ValueError(f"{key} has shape {tuple(data.shape)}; expected (E, N, K/32, {BLOCK_BYTES})")
+        found.weights[name] = _as_plain(key, present[0], flat, scales)
+
+    for key, tensor in tensors.items():
+        if tensor.dtype in checks.SCALES and key not in claimed:
+            partners = [
+                _key(stem, suffix)
+                for suffix, scale_suffixes in _SUFFIXES.items()
+                for other in scale_suffixes
+                if (stem := _cut(key, other)) is not None
+            ]
+            if partners and not any(partner in tensors for partner in partners):
+                raise ValueError(f"{key} has no data; expected {' or '.join(partners)} too. Is a shard missing?")
+    return found
+
+
+def read_weights(state_dict: Mapping[str, Any]) -> dict[str, Pair]:
+    """The MXFP4 weights of a checkpoint: {module name: (data, scales)}, as uint8 views in the plain layout.
+
+    It knows the names that this package, Quark, compressed-tensors, torchao, gpt-oss and DeepSeek-V4 write. Floats and
+    other formats (NVFP4, FP8, INT4) are left out. An MXFP4 weight with no scales or a wrong shape is a ValueError.
+    """
+    return {name: (weight.data, weight.scales) for name, weight in scan(state_dict).weights.items()}
+
+
+def from_gguf_blocks(blocks: torch.Tensor) -> Pair:
+    """GGUF's MXFP4 blocks (type 39), uint8 (..., K/32 * 17), as plain data (..., K/2) and scales (..., K/32)."""
+    checks.tensor("blocks", blocks)
+    checks.dtype("blocks' dtype", blocks.dtype, (torch.uint8,))
+    if not blocks.dim() or blocks.shape[-1] % (BLOCK_BYTES + 1):
+        raise ValueError(f"blocks has shape {tuple(blocks.shape)}; expected (..., K/32 * 17): 17 bytes to a block")
+    blocks = blocks.unflatten(-1, (blocks.shape[-1] // (BLOCK_BYTES + 1), BLOCK_BYTES + 1))
+    # After the scale, byte j holds elements j and j + 16.
+    codes = torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], dim=-1).flatten(-2)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, blocks[..., 0].clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,89 @@
+"""A linear layer with frozen MXFP4 weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..formats.mxfp4 import BLOCK
+from ..ops.matmul import matmul
+from ..ops.quantize import quantize
+from ..spec import checks
+from .packed import PackedModule, Slot, operand
+
+SLOT = Slot(data="weight", scales="weight_scale")
+
+
+class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
+    """`nn.Linear` with frozen MXFP4 weights: weight-only, or W4A4 with `quantize_input`. x and the bias get gradients.
+
+    `dtype` is the bias's. The result has x's dtype, or autocast's; an fp32 x is rounded to bf16 for the product.
+    The buffers `weight` and `weight_scale` are laid out for their device. `state_dict()` has them in the plain layout.
+    """
+
+    _slots = (SLOT,)
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        quantize_input: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        for name, size in (("in_features", in_features), ("out_features", out_features)):
+            if not isinstance(size, int):
+                raise TypeError(f"{name} is {type(size).__name__}; expected an int")
+            if size < 0:
+                raise ValueError(f"{name} is {size}; expected 0 or more")
+        if in_features % BLOCK:
+            raise ValueError(f"in_features is {in_features}; expected a multiple of {BLOCK}")
+        if dtype is not None:
+            checks.dtype("dtype", dtype, checks.FLOATS)
+        super().__init__(quantize_input)
+        self.in_features, self.out_features = in_features, out_features
+        values = torch.empty(out_features, device=device, dtype=dtype)
+        self.register_parameter("bias", nn.Parameter(values) if checks.flag("bias", bias) else None)
+        self._randomize(values.device)
+
+    @classmethod
+    def from_float(cls, linear: nn.Linear, *, quantize_input: bool = False, rounding: str = "even") -> "Linear":
+        """A quantised copy of `linear`, on its device: weight-only, or W4A4 with `quantize_input`."""
+        if not isinstance(linear, nn.Linear) or isinstance(linear, Linear):
+            was = "quantised already" if isinstance(linear, Linear) else type(linear).__name__
+            raise TypeError(f"linear is {was}; expected a torch.nn.Linear")
+        checks.flag("quantize_input", quantize_input)
+        checks.dtype("linear.weight's dtype", linear.weight.dtype, checks.FLOATS)
+        checks.whole_blocks("linear.weight", linear.weight.shape, linear.weight.shape[-1])
+        bias = None if linear.bias is None else nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
+        data, scales = quantize(linear.weight.detach(), rounding=rounding)
+        return cls._from_plain(data, scales, bias, quantize_input).train(linear.training)
+
+    @classmethod
+    def _from_plain(cls, data: torch.Tensor, scales: torch.Tensor, bias: Any, quantize_input: bool) -> "Linear":
+        """Takes over its arguments."""
+        layer = cls(2 * data.shape[1], data.shape[0], False, quantize_input=quantize_input, device="meta")
+        layer._hold_plain(SLOT, data, scales)
+        layer.bias = bias
+        return layer
+
+    def reset_parameters(self) -> None:
+        """Draws new weights from `nn.Linear`'s distribution, and quantises them."""
+        self._randomize(self.weight.device)
+
+    def _randomize(self, device: torch.device) -> None:
+        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+        values = torch.empty(self.out_features, self.in_features, dtype=torch.bfloat16, device=device)
+        self._hold_plain(SLOT, *quantize(values.uniform_(-bound, bound)))
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x, dtype = operand(input)
+        return matmul(x, self._weight(SLOT), quantize_input=self.quantize_input, bias=self.bias, dtype=dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, weights=MXFP4, quantize_input={self.quantize_input}"

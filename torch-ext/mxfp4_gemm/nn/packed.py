@@ -1,0 +1,169 @@
+"""The base of modules that hold MXFP4 weights.
+
+Each weight is two buffers, laid out for their device, so torch.compile and CUDA graphs treat them as they do
+parameters. Whatever leaves the module or enters it (a state dict, a pickle, a move) goes through the plain layout.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import backends
+from ..formats.mxfp4 import BLOCK_BYTES, Pair
+from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
+from ..ops.weight import Weight, assemble, prepare_weight
+from ..spec import checks
+
+
+class Slot(NamedTuple):
+    """The names of one weight's buffers, which are also its keys in a state dict."""
+
+    data: str
+    scales: str
+    blocks: bool = False  # a state dict has the data as (..., K/32, 16)
+
+
+def operand(x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
+    """A module's input as the kernels take it, and the dtype of the module's result."""
+    checks.tensor("the input", x)
+    if x.dtype not in checks.FLOATS:
+        cause = ". If the model casts it to the layer's weight.dtype, name the layer in skip" * (x.dtype == torch.uint8)
+        raise TypeError(f"the input's dtype is {x.dtype}; expected bfloat16, float16 or float32{cause}")
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return x.bfloat16() if x.dtype == torch.float32 else x, x.dtype
+
+
+class PackedModule(nn.Module):
+    _slots: ClassVar[tuple[Slot, ...]]
+
+    def __init__(self, quantize_input: bool) -> None:
+        nn.Module.__init__(self)  # not super(): Linear's other base would allocate a float weight
+        self.quantize_input = checks.flag("quantize_input", quantize_input)
+        self._infos: dict[str, tuple[WeightInfo, WeightInfo]] = {}  # for weight-only, and for W4A4
+
+    def _weight(self, slot: Slot) -> Weight:
+        info = self._infos[slot.data][1 if self.quantize_input else 0]
+        return assemble(getattr(self, slot.data), getattr(self, slot.scales), info)
+
+    def _hold(self, slot: Slot, weight: Weight) -> None:
+        self._buffers[slot.data], self._buffers[slot.scales] = weight._data, weight._scales
+        # torch.compile specialises on the info. Without those of the FP8 routes, equal layers share their code.
+        self._infos[slot.data] = (
+            weight._info._replace(fits_e5m2=0, fits_e4m3=0, shares_scale=0, largest_row_scale=0),
+            weight._info,
+        )
+
+    def _hold_plain(self, slot: Slot, data: torch.Tensor, scales: torch.Tensor) -> None:
+        """Takes over plain uint8 tensors, and copies them only where their device wants another layout."""
+        if not data.is_meta and data.device == scales.device and backends.layout_for(data.device) is not PLAIN:
+            self._hold(slot, prepare_weight(data, scales))
+        else:
+            info = WeightInfo(n=data.shape[-2], k=2 * data.shape[-1])
+            self._hold(slot, assemble(data.contiguous(), scales.contiguous(), info))
+
+    def _plain(self, slot: Slot) -> Pair:
+        """The buffers themselves where they are plain, and copies elsewhere."""
+        weight = self._weight(slot)
+        return (weight._data, weight._scales) if LAYOUTS[weight._info.layout] is PLAIN else weight.unpack()
+
+    def _stored(self, slot: Slot) -> dict[str, torch.Tensor]:
+        data, scales = self._plain(slot)
+        return {slot.data: data.view(*scales.shape, BLOCK_BYTES) if slot.blocks else data, slot.scales: scales}
+
+    def _restore(self, slot: Slot) -> None:
+        """Prepares buffers that are as `_stored` gives them."""
+        data, scales = getattr(self, slot.data), getattr(self, slot.scales)
+        self._hold_plain(slot, data.flatten(-2) if slot.blocks else data, scales)
+
+    @contextmanager
+    def _showing(self, buffers: dict[str, Any]) -> Iterator[None]:
+        """Lets torch's own code see `buffers` in place of the real ones."""
+        real = {name: self._buffers[name] for name in buffers}
+        self._buffers.update(buffers)
+        try:
+            yield
+        finally:
+            self._buffers.update(real)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Behind `to`, `cuda`, `half`, `type`, `to_empty` and `share_memory`. Only a move touches the packed bytes."""
+        hidden: dict[str, None] = {}
+        for slot in self._slots:
+            weight = self._weight(slot)
+            probe = fn(torch.zeros(1, dtype=torch.uint8, device=weight.device))
+            if probe.device != weight.device:
+                plain = self._plain(slot)
+                # Only to_empty gets this far from the meta device.
+                moved = (torch.zeros_like(p, device=probe.device) if p.is_meta else p.to(probe.device) for p in plain)
+                self._hold_plain(slot, *moved)
+            if probe.device != weight.device or probe.dtype != torch.uint8:
+                hidden |= {slot.data: None, slot.scales: None}
+        with self._showing(hidden):
+            return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for slot in self._slots:
+            destination.update({prefix + name: tensor for name, tensor in self._stored(slot).items()})
+        with self._showing({name: None for slot in self._slots for name in (slot.data, slot.scales)}):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads into plain copies, which replace the weights only if all went well."""
+        state_dict, errors = dict(state_dict), len(error_msgs)
+        given = [slot for slot in self._slots if prefix + slot.data in state_dict or prefix + slot.scales in state_dict]
+        drafts = {name: tensor.clone() for slot in given for name, tensor in self._stored(slot).items()}
+        for slot in given:
+            for name, allowed in ((slot.data, checks.DATA), (slot.scales, checks.SCALES)):
+                if isinstance(value := state_dict.get(prefix + name), torch.Tensor):
+                    try:
+                        checks.dtype(f"{prefix}{name}'s dtype", value.dtype, allowed)
+                    except TypeError as error:
+                        error_msgs.append(str(error))
+                        return
+                    state_dict[prefix + name] = value.detach().view(torch.uint8)
+
+        with self._showing(drafts):
+            arguments = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            super()._load_from_state_dict(state_dict, prefix, *arguments)
+            loaded = {name: self._buffers[name] for name in drafts}
+        if len(error_msgs) > errors:
+            return
+        for slot in given:
+            old, info = self._weight(slot), self._infos[slot.data]
+            self._buffers.update({name: loaded[name] for name in (slot.data, slot.scales)})
+            self._restore(slot)
+            if info == self._infos[slot.data] and not local_metadata.get("assign_to_params_buffers"):
+                # The same kernels serve the new weights, so at the old addresses a captured graph stays right.
+                for name, buffer in ((slot.data, old._data), (slot.scales, old._scales)):
+                    self._buffers[name] = buffer.copy_(getattr(self, name))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        stored = {name: tensor for slot in self._slots for name, tensor in self._stored(slot).items()}
+        return state | {"_buffers": state["_buffers"] | stored, "_infos": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 1.0 stored its empty `_infos` as `_facts`.
+        super().__setstate__({name: value for name, value in state.items() if name != "_facts"} | {"_infos": {}})
+        for slot in self._slots:
+            self._restore(slot)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedModule":
+        """Copies the buffers as they lie. A copy by way of `__getstate__` would hold each weight three times."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return twin

@@ -1,0 +1,134 @@
+"""Finds a model's weight matrices, tells which of their layers can be packed, and swaps packed layers in.
+
+transformers' classes are known by name, since a hub package may not import them.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..formats.mxfp4 import BLOCK, Pair
+from ..runtime import compat
+from ..spec import checks
+from .experts import PROJECTIONS, GptOssExperts
+from .linear import Linear
+from .packed import PackedModule
+
+# These hand their children's weights straight to torch's fused functions.
+_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+class Layer(NamedTuple):
+    module: Any
+    names: list[str]  # more than one where the model uses the module in several places
+    matrices: tuple[str, ...]  # the attributes that hold its float weights, or held them
+    transposed: bool  # those are (..., K, N)
+    obstacle: str | None = None  # why it can't be packed
+
+    def float_weight(self, matrix: str) -> torch.Tensor:
+        """A view as (..., N, K)."""
+        weight = getattr(self.module, matrix).detach()
+        return weight.mT if self.transposed else weight
+
+    def shape(self, matrix: str) -> tuple[int, ...]:
+        if isinstance(self.module, PackedModule):
+            return tuple(self.module._weight(self.module._slots[self.matrices.index(matrix)]).shape)
+        return tuple(self.float_weight(matrix).shape)
+
+
+def _kind(module: nn.Module) -> tuple[tuple[str, ...], bool] | None:
+    if isinstance(module, nn.Linear):
+        return ("weight",), False
+    if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):
+        return ("weight",), True
+    if type(module).__name__ == "GptOssExperts":
+        return PROJECTIONS, True
+    if all(getattr(compat.own_tensors(module).get(name), "ndim", 0) == 3 for name in PROJECTIONS):
+        return PROJECTIONS, bool(getattr(module, "is_transposed", False))
+    return None
+
+
+def _memory(tensor: torch.Tensor) -> tuple[torch.device, int] | int:
+    """The same for tensors that are tied."""
+    if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr():
+        return tensor.device, tensor.data_ptr()
+    return id(tensor)
+
+
+def _obstacle(model: nn.Module, layer: Layer, holders: dict[Any, int]) -> str | None:
+    module = layer.module
+    if isinstance(module, PackedModule):
+        return None
+    if layer.matrices == PROJECTIONS and type(module).__name__ != "GptOssExperts":
+        return "only gpt-oss's stacked experts are supported"
+    if "forward" in vars(module) or (isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward):
+        return "it has a forward of its own"
+    for name in layer.names:
+        parent, _, last = name.rpartition(".")
+        if isinstance(model.get_submodule(parent), _READ_WEIGHTS):
+            return "its parent reads its weight directly"
+        if last in (getattr(model, "_keep_in_fp32_modules", None) or ()):
+            return "the model asks to keep it in full precision"
+    for matrix in layer.matrices:
+        weight = compat.own_tensors(module).get(matrix)
+        if type(weight) is not nn.Parameter:
+            return "its weight is not a plain parameter"
+        if weight.dtype not in checks.FLOATS:
+            return f"its weight is {weight.dtype}"
+        if (k := layer.shape(matrix)[-1]) % BLOCK:
+            return f"its K is {k}, not a multiple of {BLOCK}"
+        if holders[_memory(weight)] > 1:
+            return "its weight is tied to another module's"
+    known = {*layer.matrices, "bias", *(f"{matrix}_bias" for matrix in layer.matrices)}
+    if extra := {*compat.own_tensors(module), *dict(module.named_children())} - known:
+        return f"it also holds {', '.join(sorted(extra))}"
+    return None
+
+
+def find_layers(model: nn.Module) -> list[Layer]:
+    """Every linear layer and stack of experts below `model`, packed or not."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {type(model).__name__}; expected a torch.nn.Module")
+    if _kind(model):
+        raise TypeError(
+            f"model is a bare {type(model).__name__}, which can't be replaced in place; expected a module that holds "
+            "layers. Wrap it in nn.Sequential, or call Linear.from_float"
+        )
+    names = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    holders: dict[Any, int] = defaultdict(int)
+    for module in names:
+        for tensor in compat.own_tensors(module).values():
+            if tensor is not None:
+                holders[_memory(tensor)] += 1
+    layers = [
+        Layer(module=module, names=names[module], matrices=kind[0], transposed=kind[1])
+        for module in names
+        if (kind := _kind(module))
+    ]
+    return [layer._replace(obstacle=_obstacle(model, layer, holders)) for layer in layers]
+
+
+def pack_layer(layer: Layer, weights: Sequence[Pair], quantize_input: bool) -> PackedModule:
+    """What stands in for `layer`. It takes over `weights`, and shares the layer's biases and hooks."""
+    packed: PackedModule
+    if layer.matrices == PROJECTIONS:
+        packed = GptOssExperts(layer.module, weights[0], weights[1], quantize_input)
+    else:
+        packed = Linear._from_plain(*weights[0], layer.module.bias, quantize_input)
+    compat.copy_hooks(layer.module, packed)
+    return packed.train(layer.module.training)
+
+
+def replace_layer(model: nn.Module, layer: Layer, packed: PackedModule) -> None:
+    for name in layer.names:
+        parent, _, last = name.rpartition(".")
+        setattr(model.get_submodule(parent), last, packed)

@@ -1,0 +1,1 @@
+"""The public functions. Each file takes one op from its signature to a `Problem`."""

@@ -1,0 +1,1 @@
+"""Runs what an op describes: torch's dispatcher, the caches and the launches."""

@@ -1,0 +1,95 @@
+"""Every private name of torch, Triton and Python that the host code uses. Read this file first after an upgrade."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+from ..spec.plan import Launch
+
+# The environment as Python holds it. `os.environ.get` takes a microsecond to find that a variable is not set.
+ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_is_full_backward_hook",
+)
+_DIRECT_LAUNCH_HAS_RUN = {("3.6", "sm_90")}
+
+
+def is_traced() -> bool:
+    """Whether a compiler, a tracer or a mode wants to see each op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent."""
+    return forward_ad._current_level >= 0
+
+
+def copy_hooks(source: nn.Module, target: nn.Module) -> None:
+    vars(target).update({name: getattr(source, name) for name in _HOOKS})
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """A module's parameters and buffers, without its children's, and with those that are registered as None."""
+    return module._parameters | module._buffers
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def allocate(size: int, stream: int) -> int:
+    """An address from torch's allocator, which orders its reuse by stream and gives a captured graph its own."""
+    return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+
+
+def free(address: int) -> None:
+    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
+
+def scaled_mm(
+    x: torch.Tensor, w: torch.Tensor, x_factors: torch.Tensor, w_factors: torch.Tensor, y: torch.Tensor
+) -> None:
+    torch._scaled_mm(x, w.T, x_factors, w_factors, out_dtype=y.dtype, use_fast_accum=False, out=y)
+
+
+def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """Triton's C function that starts a compiled kernel, and its arguments.
+
+    None where only Triton's own dispatch will do: on a Triton or a GPU where this call has never run, and for a kernel
+    that wants memory from Triton, as an instrumented one does.
+    """
+    import triton
+
+    if compiled is None or (triton.__version__.rpartition(".")[0], arch) not in _DIRECT_LAUNCH_HAS_RUN:
+        return None
+    launcher = compiled.run
+    if launcher.global_scratch_size or launcher.profile_scratch_size:
+        return None
+    head = *launch.grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    arguments = tuple(launch.arguments[name] for name in launch.kernel.arg_names)
+    return launcher.launch, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)

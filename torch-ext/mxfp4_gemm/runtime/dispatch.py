@@ -1,0 +1,105 @@
+"""Makes a function a torch op, and chooses on each call between that op and calling the function itself."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._ops import add_op_namespace_prefix
+from ..formats.prepared import WeightInfo
+from ..spec.options import Options
+from . import compat
+from .gradients import needs_gradient, refuse_backward
+
+Tensor = torch.Tensor
+_PLAIN = (Tensor, torch.nn.Parameter)
+_FROM_LIST: dict[str, Callable[[Any], Any]] = {"facts": WeightInfo._make, "config": tuple}  # an op takes no tuple
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether to skip torch's dispatcher. It costs more host time than a launch, but tracers and autograd need it."""
+    if compat.is_traced():
+        return False
+    tracked = compat.in_forward_mode()
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg():
+                return False
+            tracked = tracked or tensor.requires_grad
+    return not (tracked and needs_gradient(tensors))
+
+
+def _parameters(schema: str) -> tuple[str, ...]:
+    return tuple(re.findall(r" (\w+)(?:,|\) ->)", schema))
+
+
+class Op:
+    """One function under two torch ops: `name` returns its result, and `name_out`, if any, writes its first argument.
+
+    A torch op can't do both. A parameter of their schemas is a field of `Options`, or else a tensor. `run` takes the
+    options, the tensors in the order of `schema`, and then the output, if there is one. `fake` takes the same without
+    the output, and returns an empty result.
+    """
+
+    def __init__(
+        self, name: str, *, schema: str, run: Callable[..., Any], fake: Callable[..., Any], out_schema: str = ""
+    ) -> None:
+        self._run, self._differentiable = run, False
+        self._names, self._out_names = _parameters(schema), _parameters(out_schema)
+        self._tensor_names = tuple(name for name in self._names if name not in Options._fields)
+
+        def returning(*values: Any) -> Any:
+            return run(*self.unflatten(values))
+
+        def writing(out: Tensor, *values: Any) -> None:
+            run(*self._arguments(dict(zip(self._out_names[1:], values, strict=True), dtype=out.dtype)), out)
+
+        self.functional = torch.library.custom_op(
+            add_op_namespace_prefix(name), returning, mutates_args=(), schema=schema
+        )
+        self.functional.register_fake(lambda *values: fake(*self.unflatten(values)))
+        if out_schema:
+            self.out = torch.library.custom_op(
+                add_op_namespace_prefix(f"{name}_out"), writing, mutates_args=self._out_names[:1], schema=out_schema
+            )
+
+    def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+        """Gives the op that returns its result a gradient. Otherwise backward through it raises."""
+        self.functional.register_autograd(backward, setup_context=setup_context)
+        self._differentiable = True
+
+    def unflatten(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The torch op's arguments as the options and then the tensors."""
+        return self._arguments(dict(zip(self._names, values, strict=True)))
+
+    def _arguments(self, values: dict[str, Any]) -> tuple[Any, ...]:
+        tensors = [values.pop(name, None) for name in self._tensor_names]
+        lists = {name: restore(values[name]) for name, restore in _FROM_LIST.items() if name in values}
+        return Options(**values | lists), *tensors
+
+    def _flatten(self, names: tuple[str, ...], options: Options, tensors: tuple[Any, ...], detach: bool) -> list[Any]:
+        values = []
+        for name in names:
+            if name in self._tensor_names:
+                tensor = tensors[self._tensor_names.index(name)]
+                values.append(tensor.detach() if detach and tensor is not None else tensor)
+            else:
+                values.append(list(getattr(options, name)) if name in _FROM_LIST else getattr(options, name))
+        return values
+
+    def __call__(self, options: Options, *tensors: Tensor | None, out: Tensor | None = None) -> Any:
+        if is_eager(*tensors, out):
+            if out is None:
+                return self._run(options, *tensors)
+            result = self._run(options, *tensors, out)
+            torch.autograd.graph.increment_version(out)
+            return result
+        if out is not None:
+            refuse_backward(out, *tensors, out)
+            self.out(out.detach(), *self._flatten(self._out_names[1:], options, tensors, detach=True))
+            return out
+        needs_gradient(tensors)  # raises on a forward-mode tangent, which the op would drop
+        result = self.functional(*self._flatten(self._names, options, tensors, detach=not self._differentiable))
+        # Several results are quantised bytes, which have no gradient to miss.
+        return result if self._differentiable or isinstance(result, tuple) else refuse_backward(result, *tensors)

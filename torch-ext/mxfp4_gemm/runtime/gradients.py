@@ -1,0 +1,64 @@
+"""Makes backward raise through functions that have no gradient, so that none is ever dropped silently."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .._ops import add_op_namespace_prefix
+from . import compat
+
+_MESSAGE = "this call of mxfp4_gemm has no gradient: only matmul without out has one, in reverse mode"
+
+
+def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
+    recording, dual = torch.is_grad_enabled(), compat.in_forward_mode()
+    needed = False
+    for tensor in tensors:
+        if tensor is not None:
+            if dual and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(_MESSAGE)
+            needed = needed or (recording and tensor.requires_grad)
+    return needed
+
+
+# torch.compile traces backward along with forward. Raising inside an op defers the error until backward is run.
+@torch.library.custom_op(add_op_namespace_prefix("missing_gradient"), mutates_args=())
+def _missing_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    raise NotImplementedError(_MESSAGE)
+
+
+@_missing_gradient.register_fake
+def _(gradient: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(gradient)
+
+
+@torch.library.custom_op(add_op_namespace_prefix("tripwire"), mutates_args=())
+def _tripwire(source: torch.Tensor) -> torch.Tensor:
+    """A zero that depends on `source`, and whose backward raises."""
+    return source.new_zeros(())
+
+
+@_tripwire.register_fake
+def _(source: torch.Tensor) -> torch.Tensor:
+    return source.new_empty(())
+
+
+def _keep_shape(ctx: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+    ctx.shape = inputs[0].shape
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+    return _missing_gradient(gradient).expand(ctx.shape)
+
+
+_tripwire.register_autograd(_backward, setup_context=_keep_shape)
+
+
+def refuse_backward(result: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
+    """Ties `result`, computed from detached `sources`, to those that want a gradient."""
+    for source in sources:
+        if needs_gradient((source,)):
+            result[..., :0].add_(_tripwire(source))  # an empty slice: it joins the history and writes nothing
+    return result

@@ -1,0 +1,72 @@
+"""Runs a plan on a device's current stream."""
+
+import functools
+from typing import Any
+
+import torch
+from triton import knobs
+
+from ..spec.checks import DATA, SCALES
+from ..spec.plan import RECORDS, Launch, Plan, Pointer, ScaledMatmul, Target
+from ..spec.problem import Tensors
+from . import compat, direct
+
+
+def _resolve(value: Any, tensors: Tensors) -> Any:
+    if isinstance(value, RECORDS):
+        return type(value)(*(_resolve(item, tensors) for item in value))
+    if isinstance(value, Pointer):
+        tensor = tensors[value.name]
+        return tensor.view(torch.uint8) if tensor.dtype in (*DATA, *SCALES) else tensor
+    return value
+
+
+def bind(launch: Launch, tensors: Tensors) -> dict[str, Any]:
+    """The launch's arguments with tensors in place of pointers. Kernels take MXFP4 data and scales as uint8."""
+    return {name: _resolve(value, tensors) for name, value in launch.arguments.items()}
+
+
+def start(launch: Launch, tensors: Tensors) -> Any:
+    """Launches through Triton's own dispatch, which compiles on first use. Returns the compiled kernel."""
+    return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
+
+
+def _multiply(step: ScaledMatmul, tensors: Tensors) -> None:
+    x, w, x_factors, w_factors = (tensors[name] for name in step)
+    compat.scaled_mm(x, w, x_factors, w_factors, tensors["y"].view(len(x), len(w)))
+
+
+class Program:
+    """A plan for one device, and for tensors of the types, strides and alignment that it was made for."""
+
+    def __init__(self, plan: Plan, target: Target, device: torch.device) -> None:
+        self.plan, self._arch, self._device = plan, target.arch, device
+        self._index = device.index if device.type == "cuda" else None
+        # The result, and what torch's own functions read, must be tensors even when the plan is repeated.
+        kept = {plan.result, *(name for step in plan.launches if isinstance(step, ScaledMatmul) for name in step)}
+        self._kept = [buffer for buffer in plan.buffers if buffer.name in kept]
+        self._repeat: direct.Repeat | None = None
+
+    def __call__(self, tensors: Tensors) -> None:
+        """Launches the plan's kernels. A buffer that holds the result is added to `tensors`."""
+        if self._index is not None and self._index != compat.current_device():
+            with torch.cuda.device(self._index):
+                return self(tensors)
+        # Profilers listen through Triton's launch hooks, which only its own dispatch feeds.
+        repeat = None if getattr(knobs.runtime.launch_enter_hook, "calls", True) else self._repeat
+        for name, shape, dtype in self._kept if repeat else self.plan.buffers:
+            tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
+        return repeat.run(tensors) if repeat else self._dispatch(tensors)
+
+    def _dispatch(self, tensors: Tensors) -> None:
+        """Goes through Triton, and keeps what it takes to repeat the plan directly."""
+        steps: list[direct.Step] = []
+        for step in self.plan.launches:
+            if isinstance(step, ScaledMatmul):
+                _multiply(step, tensors)
+                steps.append((functools.partial(_multiply, step), None))
+            elif call := compat.launcher_call(step, start(step, tensors), self._arch, direct.STREAM):
+                steps.append((call[0], direct.Arguments(call[1])))
+        if self._index is not None and len(steps) == len(self.plan.launches):
+            scratch = [buffer for buffer in self.plan.buffers if buffer not in self._kept]
+            self._repeat = direct.Repeat(steps, scratch, self._index)

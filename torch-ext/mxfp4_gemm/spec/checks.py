@@ -1,0 +1,149 @@
+"""Argument checks that several functions share. Each error names the argument, what it was and what was expected."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats.mxfp4 import BLOCK
+
+VECTOR_BYTES = 16  # the widest load, to which Triton specialises a pointer's alignment
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+DATA = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+SCALES = (torch.uint8, torch.float8_e8m0fnu)
+
+
+class Info(NamedTuple):
+    """All that checking and planning may know of a tensor. Its address is left out, so plans can be cached."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int  # bytes from a 16-byte boundary to its start
+
+    @property
+    def extent(self) -> int:
+        """Elements from its first to its last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+
+def fields(value: torch.Tensor | None) -> tuple[Any, ...] | None:
+    """An `Info` as a bare tuple, which is quicker to make on every call."""
+    if value is None:
+        return None
+    return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR_BYTES
+
+
+def info(value: torch.Tensor) -> Info:
+    return Info(*fields(value) or ())
+
+
+def tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
+
+
+def optional_tensor(name: str, value: object) -> None:
+    if value is not None:
+        tensor(name, value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} is {type(value).__name__}; expected True or False. Are the arguments in order?")
+    return bool(value)
+
+
+def number(name: str, value: object) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a float")
+    return float(value)
+
+
+def choice(name: str, value: object, allowed: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(repr(item) for item in allowed)}")
+
+
+def dtype(name: str, value: object, allowed: Sequence[torch.dtype]) -> None:
+    if isinstance(value, torch.dtype) and value in allowed:
+        return
+    cause = ""
+    if allowed is DATA and value in FLOATS:
+        cause = ". It looks unquantised: call quantize first"
+    elif allowed is HALVES and value in DATA:
+        cause = ". It looks quantised already: gemm_afp4wfp4 takes that"
+    elif allowed is SCALES and value is torch.float8_e4m3fn:
+        cause = ". These look like NVFP4 scales, which is another format"
+    was = value if isinstance(value, torch.dtype | str | None) else type(value).__name__
+    raise TypeError(f"{name} is {was}; expected {' or '.join(str(item) for item in allowed)}{cause}")
+
+
+def result_dtype(asked: torch.dtype, out_name: str, out: torch.Tensor | None) -> torch.dtype:
+    """A given output's dtype wins."""
+    if out is None:
+        dtype("dtype", asked, FLOATS)
+        return asked
+    tensor(out_name, out)
+    return out.dtype
+
+
+def rank(name: str, shape: Sequence[int], expected: str, least: int, most: float = math.inf) -> None:
+    if not least <= len(shape) <= most:
+        raise ValueError(f"{name} has shape {tuple(shape)}; expected {expected}")
+
+
+def whole_blocks(name: str, shape: Sequence[int], k: int) -> None:
+    if k % BLOCK:
+        raise ValueError(f"{name} has shape {tuple(shape)}, so K is {k}; expected a multiple of {BLOCK}")
+
+
+def plain_scales(name: str, shape: Sequence[int], expected: tuple[int, ...]) -> None:
+    shape = tuple(shape)
+    if shape == expected:
+        return
+    cause = ""
+    if shape == expected[::-1]:
+        cause = ". The scales look transposed"
+    elif shape == (*expected[:-1], 2 * expected[-1]):
+        cause = ". One scale per 16 elements is NVFP4, which is another format"
+    elif len(shape) == len(expected) == 2 and shape[1] % 8 == 0 and math.prod(shape) >= math.prod(expected):
+        cause = ". If the scales are shuffled or padded, this call takes plain ones"
+    raise ValueError(f"{name} has shape {shape}; expected {expected}, one scale per {BLOCK} elements{cause}")
+
+
+def packed_pair(data: torch.Tensor, scales: torch.Tensor) -> None:
+    """Plain MXFP4 data (..., K/2) with its scales (..., K/32)."""
+    dtype("data's dtype", data.dtype, DATA)
+    dtype("scales' dtype", scales.dtype, SCALES)
+    rank("data", data.shape, "(..., K/2)", 1)
+    whole_blocks("data", data.shape, 2 * data.shape[-1])
+    plain_scales("scales", scales.shape, (*data.shape[:-1], 2 * data.shape[-1] // BLOCK))
+    same_device({"data": data.device, "scales": scales.device})
+
+
+def exact_shape(name: str, value: Info | torch.Tensor | None, expected: tuple[int, ...], meaning: str = "") -> None:
+    if value is not None and tuple(value.shape) != expected:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {expected}{meaning}")
+
+
+def same_device(devices: dict[str, torch.device]) -> None:
+    (first, expected), *others = devices.items()
+    for name, device in others:
+        if device != expected:
+            raise ValueError(f"{name} is on {device}; expected {expected}, where {first} is")
+
+
+def broadcast_strides(name: str, value: Info, shape: tuple[int, int]) -> tuple[int, int]:
+    """The strides with which `value` covers `shape`."""
+    sizes, strides = (1, 1, *value.shape), (0, 0, *value.strides)
+    if len(value.shape) > 2 or sizes[-2] not in (1, shape[0]) or sizes[-1] not in (1, shape[1]):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected one that broadcasts to {shape}")
+    return 0 if sizes[-2] == 1 else strides[-2], 0 if sizes[-1] == 1 else strides[-1]

@@ -1,0 +1,30 @@
+"""The arguments of a call that are not tensors."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..formats.prepared import WeightInfo
+
+
+class Options(NamedTuple):
+    """Each op reads the fields that its schema names, and leaves the others at their defaults."""
+
+    dtype: torch.dtype = torch.uint8  # of the result
+    activation: str | None = None
+    # Prepared weights:
+    facts: WeightInfo = WeightInfo()
+    quantize_input: bool = False
+    batch_invariant: bool = False
+    # aiter's GEMMs:
+    form: str = ""  # a key of `ops.gemm.FORMS`
+    config: tuple[int, ...] = ()  # as `hints.encode` gives it
+    skip_reduce: bool = False
+    accumulate: bool = False
+    alpha: float = 1.0
+    beta: float = 1.0
+    transpose_bm: bool = False
+    prequant: bool = True
+    # Quantising:
+    rounding: str = "even"
+    shuffle: bool = False

@@ -1,0 +1,93 @@
+"""A plan is data: the buffers that a call allocates and the Triton launches that fill them. It touches no device."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from .problem import Operand
+
+
+class Target(NamedTuple):
+    backend: str  # a module of `backends`
+    arch: str  # "sm_90", "gfx950"
+    units: int  # streaming multiprocessors or compute units
+
+
+class Pointer(NamedTuple):
+    """Stands for the call's tensor, or the plan's buffer, of this name."""
+
+    name: str
+
+
+class Strided(NamedTuple):
+    """A kernel argument: a matrix whose strides are not compiled in, because they may follow M."""
+
+    pointer: Any
+    row_stride: int
+    column_stride: int
+
+
+class Stacked(NamedTuple):
+    """A kernel argument: how a stack's matrices share x and y. `gemm/schedule.py` reads it."""
+
+    table: Any  # of the experts' tiles
+    divisor: Any
+    y_stride: int  # from one matrix's result to the next; 0 for experts, whose rows are those of one y
+    bias_stride: int
+    # Compiled in:
+    matrices: Any
+    batch: Any  # the matrices have equal runs of rows, and no table
+    divides: Any
+
+
+class Buffer(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: dict[str, Any]  # every parameter of the kernel, by name
+    options: dict[str, Any]  # for the compiler: num_warps and the like
+
+
+class ScaledMatmul(NamedTuple):
+    """y = x @ w.T by the vendor's library, from FP8 buffers with fp32 factors: one, or one a row. These are names."""
+
+    x: str
+    w: str
+    x_factors: str
+    w_factors: str
+
+
+class Plan(NamedTuple):
+    launches: tuple[Launch | ScaledMatmul, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    result: str = "y"  # or "partials", which leaves y untouched
+
+
+# The kernel arguments that may hold a `Pointer`.
+RECORDS = (Strided, Stacked)
+
+
+def strided(matrix: Operand | None) -> Strided | None:
+    if matrix is None:
+        return None
+    row_stride, column_stride = matrix.addressing.row_stride, matrix.addressing.column_stride
+    return Strided(pointer=Pointer(matrix.name), row_stride=row_stride, column_stride=column_stride)
+
+
+def chain(*plans: Plan) -> Plan:
+    """One plan after another."""
+    return Plan(
+        launches=tuple(launch for plan in plans for launch in plan.launches),
+        buffers=tuple(buffer for plan in plans for buffer in plan.buffers),
+        result=plans[-1].result,
+    )

@@ -1,0 +1,147 @@
+"""A checked GEMM call, described by sizes, strides and types. It holds no address, so it can be cached."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
+from . import aliasing, checks, hints
+from .checks import Info
+
+Tensors = dict[str, Any]  # a call's tensors and buffers by name, with None for those that it lacks
+
+
+class Addressing(NamedTuple):
+    """Where a matrix's elements lie. `gemm/addresses.py` turns this into offsets."""
+
+    row_stride: int  # in a layout other than the plain one, from one group of rows to the next
+    column_stride: int = 1
+    layout: str = PLAIN.name
+    # A shuffled group that is spread over tensor rows with gaps between them: those rows' length and stride.
+    fold: int = 0
+    fold_stride: int = 0
+    matrix_stride: int = 0  # in a stack
+
+
+class Operand(NamedTuple):
+    name: str  # the tensor's key when a plan is run
+    dtype: torch.dtype
+    addressing: Addressing
+    misalignment: int  # bytes from a 16-byte boundary to its start
+    extent: int  # elements from its first to its last
+
+    def view(self, tensors: Tensors, *shape: int) -> torch.Tensor:
+        """The elements that a kernel would reach, as a matrix or a stack, whatever shape their tensor has."""
+        strides = self.addressing.matrix_stride, self.addressing.row_stride, self.addressing.column_stride
+        return tensors[self.name].as_strided(shape, strides[-len(shape) :])
+
+
+class Format(enum.Enum):
+    FLOAT = enum.auto()  # bf16 or fp16
+    MXFP4 = enum.auto()
+
+
+class Input(NamedTuple):
+    """x, and what becomes of it before it is multiplied."""
+
+    values: Operand  # (M, K) floats, or (M, K/2) bytes of MXFP4
+    scales: Operand | None = None  # where it is given as MXFP4
+    quantize_to: Format | None = None
+    rounding: str = "even"  # of that quantising
+
+    @property
+    def given(self) -> Format:
+        return Format.FLOAT if self.scales is None else Format.MXFP4
+
+    @property
+    def multiplied_as(self) -> Format:
+        return self.quantize_to or self.given
+
+
+class Epilogue(NamedTuple):
+    """y = activation(alpha * sum / divisor + beta * bias). Accumulating into y is y as its own bias."""
+
+    y: Operand
+    bias: Operand | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    divisor: Operand | None = None  # one element
+    activation: str | None = None
+
+
+class Stack(NamedTuple):
+    """Several weight matrices, each with a run of x's rows: experts with `offsets`, else a batch of equal runs."""
+
+    matrices: int
+    offsets: Operand | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    m: int
+    n: int
+    k: int
+    x: Input
+    w: Operand
+    w_scales: Operand
+    epilogue: Epilogue
+    weight_info: WeightInfo = WeightInfo()  # of a prepared weight; the default promises nothing
+    stack: Stack | None = None
+    hints: tuple[int, ...] = ()
+    skip_reduce: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def forced_span(self) -> int | None:
+        """How much of K each split must cover, or None when the backend chooses."""
+        return self.k if self.stack or self.batch_invariant else hints.forced_span(self.k, self.hints)
+
+
+def dense(name: str, dtype: torch.dtype, rows: int, columns: int, layout: str = PLAIN.name) -> Operand:
+    """A row-major matrix that the call allocates."""
+    addressing = Addressing(row_stride=columns, layout=layout)
+    return Operand(name=name, dtype=dtype, addressing=addressing, misalignment=0, extent=rows * columns)
+
+
+def operand(name: str, view: Info, **changes: Any) -> Operand:
+    """A caller's matrix, or stack. `changes` are fields of `Addressing` that its strides don't give."""
+    matrix_stride, row_stride, column_stride = (0, 0, 0, *view.strides)[-3:]
+    addressing = Addressing(row_stride=row_stride, column_stride=column_stride, matrix_stride=matrix_stride)
+    return Operand(
+        name=name,
+        dtype=torch.uint8 if view.dtype.itemsize == 1 else view.dtype,
+        addressing=addressing._replace(**changes),
+        misalignment=view.misalignment,
+        extent=view.extent,
+    )
+
+
+def float_input(x: Info, quantize: bool, **changes: Any) -> Input:
+    checks.dtype("x's dtype", x.dtype, checks.HALVES)
+    return Input(values=operand("x", x, **changes), quantize_to=Format.MXFP4 if quantize else None)
+
+
+def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any]:
+    """The fields of a `Problem` that a prepared weight decides."""
+    layout = LAYOUTS[info.layout].name
+    w, w_scales = (operand(*pair, column_stride=1, layout=layout) for pair in (("w", data), ("w_scales", scales)))
+    return {"n": info.n, "k": info.k, "w": w, "w_scales": w_scales, "weight_info": info}
+
+
+def output(name: str, out: Info | None, dtype: torch.dtype, m: int, n: int, **changes: Any) -> Operand:
+    """The result: a new matrix, or the caller's `out`, whose shape has been checked."""
+    if out is None:
+        return dense("y", dtype, m, n)
+    checks.dtype(f"{name}'s dtype", out.dtype, checks.FLOATS)
+    aliasing.check_distinct(name, out)
+    return operand("y", out, **changes)
+
+
+def broadcast_bias(bias: Info | None, m: int, n: int) -> Operand | None:
+    if bias is None:
+        return None
+    checks.dtype("bias's dtype", bias.dtype, checks.FLOATS)
+    row_stride, column_stride = checks.broadcast_strides("bias", bias, (m, n))
+    return operand("bias", bias, row_stride=row_stride, column_stride=column_stride)
