@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from ..formats import shuffled
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
@@ -12,10 +13,11 @@ from ..formats.sizes import cdiv, next_power_of_two, round_up
 from ..gemm.expand import expand_kernel
 from ..gemm.quantize import quantize_kernel
 from ..gemm.reduce import reduce_kernel
-from ..spec.plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
+from ..spec.plan import Buffer, EpilogueSpec, Launch, Output, Plan, Pointer, Strided, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
 from . import Quantizer, backend_of
 
+ABSENT = tl.constexpr(0)  # Triton 3.6 can't pass None inside a tuple
 ARITHMETIC_QUANTIZER = Quantizer(kernel=quantize_kernel)
 _WARPS = 4
 # An elementwise tile is small while a pass has at most this many elements for each unit, so that it fills the chip.
@@ -134,15 +136,30 @@ def staged_row_limit(problem: Problem) -> int | None:
     )
 
 
-def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:
-    """The kernel arguments that `gemm.epilogue.finish` takes. A factor of one is compiled out."""
-    return {
-        "y": strided(epilogue.y),
-        "bias": strided(epilogue.bias),
-        "alpha": None if epilogue.alpha == 1 else epilogue.alpha,
-        "beta": None if epilogue.beta == 1 or epilogue.bias is None else epilogue.beta,
-        "ACTIVATION": epilogue.activation,
-    }
+def epilogue_arguments(epilogue: Epilogue, constant_strides: bool = False) -> dict[str, Any]:
+    """The two kernel arguments that `gemm.epilogue.finish` takes. A factor of one is compiled out.
+
+    With `constant_strides`, y's are compiled in too where they can't follow M, which makes stores cheaper.
+    """
+    y, bias, divisor = epilogue.y, epilogue.bias, epilogue.divisor
+    spec = EpilogueSpec(
+        divides=divisor is not None,
+        scales_sum=epilogue.alpha != 1,
+        adds_bias=bias is not None,
+        scales_bias=bias is not None and epilogue.beta != 1,
+        activation=epilogue.activation,
+    )
+    constant = Strided(pointer=Pointer(y.name), row_stride=tl.constexpr(y.addressing.row_stride), column_stride=1)
+    output = Output(
+        y=constant if constant_strides and y.addressing.column_stride == 1 else strided(y),
+        bias=strided(bias) or ABSENT,
+        alpha=epilogue.alpha if spec.scales_sum else ABSENT,
+        beta=epilogue.beta if spec.scales_bias else ABSENT,
+        divisor=Pointer(divisor.name) if divisor else ABSENT,
+        y_stride=y.addressing.matrix_stride or ABSENT,
+        bias_stride=(bias and bias.addressing.matrix_stride) or ABSENT,
+    )
+    return {"output": output, "EPILOGUE": spec}
 
 
 def reduce(target: Target, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> Plan:

@@ -12,18 +12,12 @@ from . import passes
 
 def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, int, Stacked | None]:
     """The pass that lists the experts' tiles, if any, the height of the main grid, and the main kernel's `stack`."""
-    m, (y, bias, *_) = problem.m, problem.epilogue
+    m, y = problem.m, problem.epilogue.y
     if problem.stack is None:
         return Plan(), cdiv(m, block_m), None
-    (matrices, offsets), divisor = problem.stack, problem.epilogue.divisor
-    absent = tl.constexpr(0)  # Triton 3.6 can't pass None inside a tuple
-    stack = Stacked(
-        Pointer("table") if offsets else absent,
-        Pointer(divisor.name) if divisor else absent,
-        y.addressing.matrix_stride,
-        bias.addressing.matrix_stride if bias else 0,
-        *map(tl.constexpr, (matrices, offsets is None, divisor is not None)),
-    )
+    matrices, offsets = problem.stack
+    table = Pointer("table") if offsets else passes.ABSENT
+    stack = Stacked(table=table, matrices=tl.constexpr(matrices), batch=tl.constexpr(offsets is None))
     if offsets is None:
         return Plan(), cdiv(m // matrices, block_m) * matrices, stack
     # The most tiles come of one row for each expert, and the rest for one of them.

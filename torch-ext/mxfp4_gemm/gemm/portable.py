@@ -9,7 +9,7 @@ import triton.language as tl
 from .addresses import BAND_ROWS, banded_tile, data_offsets, element, scale_offsets
 from .codec import UNIT_SCALE, decode, split_half
 from .epilogue import finish
-from .schedule import locate, row_tiles
+from .schedule import locate, row_tiles, rows_of_y
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -17,10 +17,7 @@ def portable_kernel(
     x: tl.tuple,
     w: tl.tensor,
     w_scales: tl.tensor,
-    y: tl.tuple,
-    bias: tl.tuple,
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    output: tl.tuple,
     m: tl.tensor,
     stack: tl.tuple,
     N: tl.constexpr,
@@ -28,7 +25,7 @@ def portable_kernel(
     SPAN: tl.constexpr,
     W: tl.constexpr,
     W_SCALES: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -63,4 +60,4 @@ def portable_kernel(
         total = tl.dot(values, weights, total)
     outputs = features[None, :]
     inside = (rows < end) & (outputs < N)
-    finish(total, split * m + rows, outputs, inside, y, bias, alpha, beta, ACTIVATION, stack, matrix, m)
+    finish(total, rows_of_y(split * m + rows, matrix, m, stack), outputs, inside, matrix, output, EPILOGUE)

@@ -12,14 +12,11 @@ from .epilogue import finish
 def reduce_kernel(
     partials: tl.tuple,
     split_stride: tl.tensor,
-    y: tl.tuple,
-    bias: tl.tuple,
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    output: tl.tuple,
     m: tl.tensor,
     N: tl.constexpr,
     SPLITS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -35,4 +32,4 @@ def reduce_kernel(
     for _ in tl.range(SPLITS, loop_unroll_factor=min(max(SPLITS, 1), 16)):
         total += tl.load(pointers, mask=inside).to(tl.float32)
         pointers += split_stride
-    finish(total, rows, columns, inside, y, bias, alpha, beta, ACTIVATION)
+    finish(total, rows, columns, inside, 0, output, EPILOGUE)

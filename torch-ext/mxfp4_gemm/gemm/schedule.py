@@ -40,6 +40,14 @@ def locate(
 
 
 @triton.jit
+def rows_of_y(rows: tl.tensor, matrix: tl.tensor, m: tl.tensor, stack: tl.tuple) -> tl.tensor:
+    """Where the results of these rows of x go. Each matrix of a batch has a y of its own."""
+    if stack is not None and stack.batch:
+        rows -= matrix * (m // stack.matrices)
+    return rows
+
+
+@triton.jit
 def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.maximum(first, second)
 

@@ -28,17 +28,36 @@ class Strided(NamedTuple):
     column_stride: int
 
 
+class Output(NamedTuple):
+    """A kernel argument: the values of an `Epilogue`. What a call lacks is compiled in, as a constant 0."""
+
+    y: Any
+    bias: Any
+    alpha: Any
+    beta: Any
+    divisor: Any
+    # From one matrix of a stack to the next. Experts share one y.
+    y_stride: Any
+    bias_stride: Any
+
+
+class EpilogueSpec(NamedTuple):
+    """A kernel constant: which steps of an `Epilogue` there are."""
+
+    divides: bool
+    scales_sum: bool
+    adds_bias: bool
+    scales_bias: bool
+    activation: str | None
+
+
 class Stacked(NamedTuple):
-    """A kernel argument: how a stack's matrices share x and y. `gemm/schedule.py` reads it."""
+    """A kernel argument: how a stack's matrices share x's rows. `gemm/schedule.py` reads it."""
 
     table: Any  # of the experts' tiles
-    divisor: Any
-    y_stride: int  # from one matrix's result to the next; 0 for experts, whose rows are those of one y
-    bias_stride: int
     # Compiled in:
     matrices: Any
     batch: Any  # the matrices have equal runs of rows, and no table
-    divides: Any
 
 
 class Buffer(NamedTuple):
@@ -74,7 +93,7 @@ class Plan(NamedTuple):
 
 
 # The kernel arguments that may hold a `Pointer`.
-RECORDS = (Strided, Stacked)
+RECORDS = (Strided, Output, Stacked)
 
 
 def strided(matrix: Operand | None) -> Strided | None:

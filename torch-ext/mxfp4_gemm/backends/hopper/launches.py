@@ -8,7 +8,7 @@ import triton.language as tl
 from ...formats.sizes import cdiv, round_up
 from ...formats.tiled import TILE_K, TILE_ROWS
 from ...gemm.hopper.kernel import hopper_kernel
-from ...spec.plan import Launch, Plan, Pointer, Strided, Target, chain
+from ...spec.plan import Launch, Plan, Pointer, Target, chain
 from ...spec.problem import Addressing, Epilogue, Problem
 from .. import passes, portable
 from ..schedule import schedule
@@ -122,12 +122,8 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             first_column=None if share is None else share.start,
             columns=None if share is None else len(share),
             SPEC=_constants(problem, tile, span, x_stride, x_columns),
-            **passes.epilogue_arguments(epilogue),
+            **passes.epilogue_arguments(epilogue, constant_strides=True),
         )
-        if (
-            epilogue.y.addressing.column_stride == 1
-        ):  # then the row stride can't follow M, and constants make stores cheap
-            arguments["y"] = Strided(Pointer(epilogue.y.name), tl.constexpr(epilogue.y.addressing.row_stride), 1)
         columns = cdiv(problem.n, tile.groups * TILE_ROWS) if share is None else len(share)
         options = {"num_warps": 4, "maxnreg": registers(tile)[0], "launch_pdl": True, "enable_fp_fusion": False}
         return Launch(kernel=hopper_kernel, grid=(row_tiles * columns, splits, 1), arguments=arguments, options=options)

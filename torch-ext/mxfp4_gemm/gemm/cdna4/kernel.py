@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..addresses import banded_tile
 from ..epilogue import finish
-from ..schedule import locate, row_tiles
+from ..schedule import locate, row_tiles, rows_of_y
 from .loop import multiply
 
 XCDS = tl.constexpr(8)
@@ -54,12 +54,9 @@ def cdna4_kernel(
     m: tl.tensor,
     x_scales: tl.tuple,
     plane_stride: tl.tensor,
-    y: tl.tuple,
-    bias: tl.tuple,
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    output: tl.tuple,
     stack: tl.tuple,
-    ACTIVATION: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     LOOP: tl.constexpr,
     ROW_TILES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -86,4 +83,4 @@ def cdna4_kernel(
     inside = rows < end
     if LOOP.n % LOOP.block_n:
         inside &= columns < LOOP.n
-    finish(total, split * m + rows, columns, inside, y, bias, alpha, beta, ACTIVATION, stack, matrix, m)
+    finish(total, rows_of_y(split * m + rows, matrix, m, stack), columns, inside, matrix, output, EPILOGUE)

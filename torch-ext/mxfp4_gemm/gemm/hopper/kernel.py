@@ -16,7 +16,7 @@ from .. import dependent_launch
 from ..addresses import BAND_ROWS, banded_tile, row_scale_offsets
 from ..codec import UNIT_SCALE
 from ..epilogue import finish
-from ..schedule import locate, row_tiles
+from ..schedule import locate, row_tiles, rows_of_y
 from . import layouts
 from .decode import as_operand, decode, load_scales, load_words
 from .fp8 import E5M2_SCALE
@@ -100,12 +100,12 @@ def _compute(
     stack: gl.tuple,
     GROUP: gl.constexpr,
     SPEC: gl.constexpr,
-    ACTIVATION: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     """All that one group's warps do. Two groups fall out of step, and so fill each other's pauses."""
     _, w, w_scales = sources
     m, first_m, height, first_n, start, steps = place
-    x_row_scales, y, bias, alpha, beta, matrix = epilogue
+    x_row_scales, output, matrix = epilogue
     first_n += GROUP * SPEC.rows
     prefetch(w, w_scales, first_n, start, SPEC)
     dependent_launch.wait()
@@ -124,8 +124,8 @@ def _compute(
         root = _root(gl.load(x_row_scales + first_m + tokens, mask=present, other=0))
         root *= _root(_row_scales(w_scales, columns, SPEC))
         total = total * root * root  # in two halves, because the whole factor may lie outside fp32's range
-    rows = gl.program_id(1).to(gl.int64) * m + first_m + tokens
-    finish(total, rows, columns, present & (columns < SPEC.n), y, bias, alpha, beta, ACTIVATION, stack, matrix, m)
+    rows = rows_of_y(gl.program_id(1).to(gl.int64) * m + first_m + tokens, matrix, m, stack)
+    finish(total, rows, columns, present & (columns < SPEC.n), matrix, output, EPILOGUE)
 
 
 @gluon.jit
@@ -158,16 +158,13 @@ def hopper_kernel(
     x_row_scales: gl.tensor,
     w: gl.tensor,
     w_scales: gl.tensor,
-    y: gl.tuple,
-    bias: gl.tuple,
-    alpha: gl.tensor,
-    beta: gl.tensor,
+    output: gl.tuple,
     m: gl.tensor,
     stack: gl.tuple,
     first_column: gl.tensor,
     columns: gl.tensor,
     SPEC: gl.constexpr,
-    ACTIVATION: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     """The grid covers `columns` columns of tiles from `first_column` on, or all if those are None."""
     BLOCK_N: gl.constexpr = SPEC.groups * SPEC.rows
@@ -195,7 +192,7 @@ def hopper_kernel(
             [
                 (
                     _compute,
-                    (sources, ring, place, (x_row_scales, y, bias, alpha, beta, matrix), stack, 0, SPEC, ACTIVATION),
+                    (sources, ring, place, (x_row_scales, output, matrix), stack, 0, SPEC, EPILOGUE),
                 ),
                 (load_loop, (sources, ring, place, SPEC)),
             ],
@@ -207,7 +204,7 @@ def hopper_kernel(
             [
                 (
                     _compute,
-                    (sources, ring, place, (x_row_scales, y, bias, alpha, beta, matrix), stack, 0, SPEC, ACTIVATION),
+                    (sources, ring, place, (x_row_scales, output, matrix), stack, 0, SPEC, EPILOGUE),
                 ),
                 (
                     _compute,
@@ -215,11 +212,11 @@ def hopper_kernel(
                         sources,
                         ring,
                         place,
-                        (x_row_scales, y, bias, alpha, beta, matrix),
+                        (x_row_scales, output, matrix),
                         stack,
                         gl.constexpr(1),
                         SPEC,
-                        ACTIVATION,
+                        EPILOGUE,
                     ),
                 ),
                 (load_loop, (sources, ring, place, SPEC)),
