@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from ..formats.mxfp4 import BLOCK
-from ..ops.matmul import matmul
+from ..ops.matmul import matmul, shortcut
 from ..ops.quantize import quantize
+from ..runtime.dispatch import is_eager
 from ..spec import checks
+from ..spec.checks import fields
 from .packed import PackedModule, Slot, operand
 
 SLOT = Slot(data="weight", scales="weight_scale")
@@ -83,7 +85,13 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, dtype = operand(input)
-        return matmul(x, self._weight(SLOT), quantize_input=self.quantize_input, bias=self.bias, dtype=dtype)
+        data, scales, bias = self._buffers[SLOT.data], self._buffers[SLOT.scales], self.bias
+        if is_eager(x, data, bias):
+            # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
+            signature = self._info(SLOT), fields(data), fields(scales)
+            if (y := shortcut(x, data, scales, signature, bias, self.quantize_input, None, dtype, False)) is not None:
+                return y
+        return matmul(x, self._weight(SLOT), quantize_input=self.quantize_input, bias=bias, dtype=dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, weights=MXFP4, quantize_input={self.quantize_input}"

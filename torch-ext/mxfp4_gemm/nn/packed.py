@@ -46,9 +46,11 @@ class PackedModule(nn.Module):
         self.quantize_input = checks.flag("quantize_input", quantize_input)
         self._infos: dict[str, tuple[WeightInfo, WeightInfo]] = {}  # for weight-only, and for W4A4
 
+    def _info(self, slot: Slot) -> WeightInfo:
+        return self._infos[slot.data][1 if self.quantize_input else 0]
+
     def _weight(self, slot: Slot) -> Weight:
-        info = self._infos[slot.data][1 if self.quantize_input else 0]
-        return assemble(getattr(self, slot.data), getattr(self, slot.scales), info)
+        return assemble(getattr(self, slot.data), getattr(self, slot.scales), self._info(slot))
 
     def _hold(self, slot: Slot, weight: Weight) -> None:
         self._buffers[slot.data], self._buffers[slot.scales] = weight._data, weight._scales
