@@ -1,7 +1,7 @@
 """The backend in plain torch. It works in chunks, so that its extra memory does not grow with the operands."""
 
 import dataclasses
-import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -14,44 +14,62 @@ from ..spec.activations import ACTIVATIONS
 from ..spec.problem import Epilogue, Format, Operand, Problem, Tensors
 
 _CHUNK = 1 << 20  # elements
+# A longer row is cut at multiples of this, whatever the count of rows, so that a sum's order depends on K alone.
+_LONGEST_ROW = 1 << 16
+
+
+def _runs(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
 def _chunks(rows: int, columns: int, elements: int = _CHUNK, most: int = 2048) -> Iterator[slice]:
     """Runs of rows that begin on a shuffled group's boundary."""
-    step = round_up(min(cdiv(elements, max(columns, 1)), most), shuffled.SCALE_GROUP)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+    return _runs(rows, round_up(min(cdiv(elements, min(max(columns, 1), _LONGEST_ROW)), most), shuffled.SCALE_GROUP))
 
 
-def _groups(tensor: torch.Tensor, rows: slice, group: int, columns: int) -> torch.Tensor:
-    """The groups that hold `rows`, from a shuffled tensor in either of its views."""
-    per_group = group * columns // tensor.shape[1]
-    return tensor[rows.start // group * per_group : cdiv(rows.stop, group) * per_group]
+def _tiles(rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
+    return itertools.product(_chunks(rows, columns, most=_CHUNK), _runs(columns, _LONGEST_ROW))
 
 
-def _expand(tensors: Tensors, data: Operand, scales: Operand, rows: slice, k: int) -> torch.Tensor:
-    """Some rows of an MXFP4 matrix as fp32."""
+def _per(part: slice, elements: int) -> slice:
+    """A run of K, counted in bytes or in blocks."""
+    return slice(part.start // elements, part.stop // elements)
+
+
+def _groups(tensor: torch.Tensor, group: int, width: int, rows: slice, columns: slice) -> torch.Tensor:
+    """The bytes that hold these rows and columns, from a shuffled matrix of `width` columns in either of its views."""
+    length = tensor.shape[1]
+    groups = tensor.unflatten(0, (-1, group * width // length))[rows.start // group : cdiv(rows.stop, group)]
+    start, stop = group * columns.start, group * columns.stop
+    # A group may lie in several rows of the tensor, with gaps between them.
+    lines = range(start // length, cdiv(stop, length))
+    return torch.cat([groups[:, line, max(start - line * length, 0) : stop - line * length] for line in lines], 1)
+
+
+def _expand(tensors: Tensors, data: Operand, scales: Operand, rows: slice, part: slice, k: int) -> torch.Tensor:
+    """Some rows of an MXFP4 matrix, over a part of its K, as fp32."""
     packed, exponents = tensors[data.name].view(torch.uint8), tensors[scales.name].view(torch.uint8)
-    count = rows.stop - rows.start
+    count, length, blocks = rows.stop - rows.start, part.stop - part.start, _per(part, BLOCK)
     if data.addressing.layout == SHUFFLED.name:
-        packed = shuffled.unshuffle_data(_groups(packed, rows, shuffled.DATA_GROUP, k // 2), count, k // 2)
+        packed = _groups(packed, shuffled.DATA_GROUP, k // 2, rows, _per(part, 2))
+        packed = shuffled.unshuffle_data(packed, count, length // 2)
     else:
-        packed = packed[rows]
+        packed = packed[rows, _per(part, 2)]
     if scales.addressing.layout == SHUFFLED.name:
-        columns = round_up(k // BLOCK, shuffled.SCALE_COLUMN_PADDING)
-        exponents = shuffled.unshuffle_scales(
-            _groups(exponents, rows, shuffled.SCALE_GROUP, columns), count, k // BLOCK
-        )
+        width, stop = (round_up(end, shuffled.SCALE_COLUMN_PADDING) for end in (k // BLOCK, blocks.stop))
+        exponents = _groups(exponents, shuffled.SCALE_GROUP, width, rows, slice(blocks.start, stop))
+        exponents = shuffled.unshuffle_scales(exponents, count, length // BLOCK)
     else:
-        exponents = exponents[rows]
+        exponents = exponents[rows, blocks]
     return mxfp4.dequantize(packed, exponents)
 
 
-def _load_x(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tensor:
-    """Some rows of x as they are multiplied, in fp32."""
+def _load_x(problem: Problem, tensors: Tensors, rows: slice, part: slice) -> torch.Tensor:
+    """Some rows of x, over a part of K, as they are multiplied, in fp32."""
     x = problem.x
     if x.scales is not None:
-        return _expand(tensors, x.values, x.scales, rows, problem.k)
-    values = x.values.view(tensors, problem.m, problem.k)[rows]
+        return _expand(tensors, x.values, x.scales, rows, part, problem.k)
+    values = x.values.view(tensors, problem.m, problem.k)[rows, part]
     return mxfp4.dequantize(*mxfp4.quantize(values, x.rounding)) if x.quantize_to is Format.MXFP4 else values.float()
 
 
@@ -79,32 +97,45 @@ def result_of(problem: Problem) -> str:
     return "partials" if problem.skip_reduce and (problem.forced_span or problem.k) < problem.k else "y"
 
 
+def _products(problem: Problem, x: torch.Tensor, w: torch.Tensor, part: slice) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each split that reaches into this part of K, with its share of x @ w.T."""
+    if problem.batch_invariant:  # a library's order of summation may depend on the count of rows
+        yield 0, torch.cat([_exact_matmul(row[None].clone(), w) for row in x])
+        return
+    span = problem.forced_span or problem.k
+    for split in range(part.start // span, cdiv(part.stop, span)):
+        share = slice(max(split * span - part.start, 0), (split + 1) * span - part.start)
+        yield split, _exact_matmul(x[:, share], w[:, share])
+
+
+def _finish_sums(total: torch.Tensor, problem: Problem, tensors: Tensors, rows: slice, columns: slice) -> None:
+    # An activation's vector code may depend on the count of rows too.
+    for run in _runs(len(total), 1 if problem.batch_invariant else len(total)):
+        _finish(total[run], problem.epilogue, tensors, slice(rows.start + run.start, rows.start + run.stop), columns)
+
+
 def gemm(problem: Problem, tensors: Tensors) -> None:
     m, n, k = problem.m, problem.n, problem.k
     x = tensors["x"]
     if not k:
-        return _finish(x.new_zeros((m, n), dtype=torch.float32), problem.epilogue, tensors, slice(m), slice(n))
-    span = problem.forced_span or k
-    parts = [slice(start, start + span) for start in range(0, k, span)]
+        for rows, columns in _tiles(m, n):
+            zeros = x.new_zeros((rows.stop - rows.start, columns.stop - columns.start), dtype=torch.float32)
+            _finish(zeros, problem.epilogue, tensors, rows, columns)
+        return
     if keep := result_of(problem) == "partials":
-        tensors["partials"] = x.new_empty((len(parts), m, n), dtype=torch.float32)
-    for rows in _chunks(m if n else 0, k, 4 * _CHUNK):
-        left = _load_x(problem, tensors, rows)
+        tensors["partials"] = x.new_zeros((cdiv(k, problem.forced_span or k), m, n), dtype=torch.float32)
+    totals: dict[int, torch.Tensor] = {}  # by first column, until K's last part is in them
+    for rows, part in itertools.product(_chunks(m if n else 0, k, 4 * _CHUNK), _runs(k, _LONGEST_ROW)):
+        left = _load_x(problem, tensors, rows, part)
         for columns in _chunks(n, k):
-            right = _expand(tensors, problem.w, problem.w_scales, columns, k)
-            if problem.batch_invariant:
-                # A library's order of summation, and an activation's vector code, may depend on the count of rows.
-                for row, values in enumerate(left, rows.start):
-                    product = _exact_matmul(values[None].clone(), right)
-                    _finish(product, problem.epilogue, tensors, slice(row, row + 1), columns)
-                continue
-            products = (_exact_matmul(left[:, part], right[:, part]) for part in parts)
-            if keep:
-                for index, product in enumerate(products):
-                    tensors["partials"][index, rows, columns] = product
-            else:
-                _finish(functools.reduce(torch.add, products), problem.epilogue, tensors, rows, columns)
-    return None
+            right, first = _expand(tensors, problem.w, problem.w_scales, columns, part, k), columns.start
+            for split, product in _products(problem, left, right, part):
+                if keep:
+                    tensors["partials"][split, rows, columns] += product
+                else:
+                    totals[first] = totals[first] + product if first in totals else product
+            if part.stop == k and not keep:
+                _finish_sums(totals.pop(first), problem, tensors, rows, columns)
 
 
 def _experts_of_nothing(problem: Problem, ends: torch.Tensor, tensors: Tensors) -> None:
@@ -141,23 +172,28 @@ def stack_gemm(problem: Problem, tensors: Tensors) -> None:
 
 
 def quantize(tensors: Tensors, x: Operand, m: int, k: int, rounding: str, shuffle: bool) -> None:
-    data, out = tensors["x_data"], tensors["x_scales"]
-    scales = out.new_empty((m, k // BLOCK)) if shuffle else out
-    for rows in _chunks(m, k, most=_CHUNK):
-        data[rows], scales[rows] = mxfp4.quantize(tensors[x.name][rows], rounding)
+    data, scales, group = tensors["x_data"], tensors["x_scales"], shuffled.SCALE_GROUP
     if shuffle:
-        out.copy_(shuffled.shuffle_scales(scales))
+        scales = scales.fill_(mxfp4.UNIT_SCALE).view(len(scales) // group, -1)
+    for rows, part in _tiles(m, k):
+        data[rows, _per(part, 2)], exponents = mxfp4.quantize(tensors[x.name][rows, part], rounding)
+        if shuffle:
+            padded = shuffled.shuffle_scales(exponents)
+            groups = padded.view(len(padded) // group, -1)[: cdiv(len(exponents), group)]
+            scales[rows.start // group :, part.start // BLOCK * group :][: len(groups), : groups.shape[1]] = groups
+        else:
+            scales[rows, _per(part, BLOCK)] = exponents
 
 
 def dequantize(tensors: Tensors, data: Operand, scales: Operand, m: int, k: int) -> None:
-    for rows in _chunks(m, k, most=_CHUNK):
-        tensors["values"][rows] = _expand(tensors, data, scales, rows, k)
+    for rows, part in _tiles(m, k):
+        tensors["values"][rows, part] = _expand(tensors, data, scales, rows, part, k)
 
 
 def reduce(tensors: Tensors, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> None:
     stack = partials.view(tensors, splits, m, n)
-    for rows in _chunks(m, n, most=_CHUNK):
-        total = stack.new_zeros((rows.stop - rows.start, n), dtype=torch.float32)
+    for rows, columns in _tiles(m, n):
+        total = stack.new_zeros((rows.stop - rows.start, columns.stop - columns.start), dtype=torch.float32)
         for part in stack:
-            total += part[rows]
-        _finish(total, epilogue, tensors, rows, slice(n))
+            total += part[rows, columns]
+        _finish(total, epilogue, tensors, rows, columns)
