@@ -14,25 +14,45 @@ import mxfp4_gemm
 import oracle
 
 _PEAK_ON_CPU = """
-import re, torch, mxfp4_gemm
+import re, torch, mxfp4_gemm as mx
 
 def kilobytes(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 
-x = torch.ones(256, 8192, dtype=torch.bfloat16)
-data, scales = torch.full((8192, 4096), 0x22, dtype=torch.uint8), torch.full((8192, 256), 127, dtype=torch.uint8)
-before = kilobytes("VmRSS")
-assert (mxfp4_gemm.gemm_a16wfp4(x, data, scales) == 8192).all()
-assert (mxfp4_gemm.gemm_a16wfp4_preshuffle(x, data.view(512, -1), scales.view(256, -1)) == 8192).all()
-print(kilobytes("VmHWM") - before)
+def ones(m, n, k):
+    data, scales = torch.full((n, k // 2), 0x22, dtype=torch.uint8), torch.full((n, k // 32), 127, dtype=torch.uint8)
+    return torch.ones(m, k, dtype=torch.bfloat16), data, scales
+
+def measure(name, call, value):
+    open("/proc/self/clear_refs", "w").write("5")  # forgets the peak
+    before, result = kilobytes("VmRSS"), call()
+    parts = result if isinstance(result, tuple) else (result,)
+    print(name, kilobytes("VmHWM") - before - sum(part.nbytes for part in parts) // 1024)
+    assert parts[0].min() == parts[0].max() == value, name
+
+for m, n, k in (256, 8192, 8192), (32, 32, 2**21):
+    x, data, scales = ones(m, n, k)
+    measure(f"plain_{k}", lambda: mx.gemm_a16wfp4(x, data, scales), k)
+    measure(f"shuffled_{k}", lambda: mx.gemm_a16wfp4_preshuffle(x, data.view(n // 16, -1), scales.view(n // 32, -1)), k)
+weight = mx.prepare_weight(data, scales)
+measure("a4w4", lambda: mx.gemm_a4w4(data, data, scales, scales), k)
+measure("batch_invariant", lambda: mx.matmul(x[:2], weight, batch_invariant=True), k)
+measure("experts", lambda: mx.batched_gemm_a16wfp4(x[None], data[None], scales[None]), k)
+measure("quantize", lambda: mx.quantize(x.view(-1)), 0x66)
+measure("shuffled_quantize", lambda: mx.dynamic_mxfp4_quant(x.view(2, -1)[:1, : 2**24], shuffle=True), 0x66)
+measure("dequantize", lambda: mx.dequantize(data.view(-1), scales.view(-1)), 1)
+measure("reduce", lambda: mx.splitk_reduce(x.view(1, 1, -1)), 1)
+y = mx.matmul(x.requires_grad_(), weight)
+measure("gradient", lambda: torch.autograd.grad(y, x, torch.ones_like(y)), n)
 """
 
 
 def test_the_cpu_works_in_chunks():
-    if not os.path.exists("/proc/self/status") or "VmHWM" not in open("/proc/self/status").read():  # noqa: SIM115
+    if not os.access("/proc/self/clear_refs", os.W_OK):
         pytest.skip("needs Linux's record of peak memory")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    assert int(subprocess.check_output([sys.executable, "-c", _PEAK_ON_CPU], env=environment)) < 256e3
+    lines = subprocess.check_output([sys.executable, "-c", _PEAK_ON_CPU], env=environment, text=True).splitlines()
+    assert len(lines) == 12 and not [line for line in lines if int(line.split()[1]) >= 256e3]
 
 
 @pytest.mark.parametrize(

@@ -79,4 +79,5 @@ BATCHED = Op(
     out_schema=f"(Tensor(a0!) y, {_OPERANDS}, {_CHOICES}) -> ()",
     run=_run,
     fake=_fake,
+    describe=describe,
 )

@@ -40,6 +40,7 @@ FORMS = {
     "weight_only_preshuffle": _PRESHUFFLED,
     "afp4wfp4": Form(packed_x=True),
     "afp4wfp4_preshuffle": _PRESHUFFLED._replace(packed_x=True, names=("x_fp4", "x_scales", "w_preshuf", "w_scales")),
+    "afp4wfp4_preshuffled_weight_scales": _PRESHUFFLED._replace(packed_x=True),
     "a4w4": _A4W4,
     "a4w4_preshuffle": _A4W4._replace(shuffled_w=True),
 }
@@ -152,4 +153,5 @@ GEMM = Op(
     out_schema=f"(Tensor(a0!) y, {_OPERANDS}, str form, SymInt[] config, bool accumulate) -> ()",
     run=_run,
     fake=_fake,
+    describe=describe,
 )

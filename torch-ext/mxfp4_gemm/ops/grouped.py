@@ -92,4 +92,5 @@ GROUPED = Op(
     out_schema=f"(Tensor(a0!) out, {_OPERANDS}, bool quantize_input, str? activation) -> ()",
     run=_run,
     fake=_fake,
+    describe=describe,
 )

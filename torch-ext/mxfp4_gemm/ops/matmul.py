@@ -22,7 +22,7 @@ from .weight import Weight, check_weight
 Tensor = torch.Tensor
 NAMES = {"w": "weight", "w_scales": "the weight's scales", "y": "out"}
 _KEYS = ("x", "w", "w_scales", "bias", "y")
-_BACKWARD_CHUNK = 1 << 25  # weights that are dequantised at a time
+_BACKWARD_CHUNK = 1 << 24  # weights that are dequantised at a time, and elements of their product
 
 
 def matmul(
@@ -148,24 +148,31 @@ def _run(
 
 
 def _fake(options: Options, x: Tensor, *others: Any) -> Tensor:
-    checks.rank("x", x.shape, "(..., K)", 1)
     return x.new_empty((*x.shape[:-1], options.facts.n), dtype=options.dtype)
 
 
 def _input_gradient(options: Options, gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
     """gradient @ W, for a bf16 or fp32 gradient, with a few columns of W dequantised at a time."""
-    data, scales = prepared.unpack(data, scales, options.facts)
-    result = _empty_gradient(options, gradient)
+    result = _empty_gradient(options, gradient, data, scales)
+    if prepared.LAYOUTS[options.facts.layout] is not prepared.PLAIN:
+        data, scales = prepared.unpack(data, scales, options.facts)
+    rows, result_rows = as_rows(gradient), as_rows(result)
     step = round_up(cdiv(_BACKWARD_CHUNK, max(options.facts.n, 1)), BLOCK)
+    height = cdiv(_BACKWARD_CHUNK, max(min(step, options.facts.k), 1))
     with torch.autocast(gradient.device.type, enabled=False):
         for start in range(0, options.facts.k, step):
             stop = start + step
             columns = data[:, start // 2 : stop // 2], scales[:, start // BLOCK : stop // BLOCK]
-            result[..., start:stop] = gradient @ dequantize(*columns, gradient.dtype)
+            values = dequantize(*columns, gradient.dtype)
+            for first in range(0, len(rows), height):
+                result_rows[first : first + height, start:stop] = rows[first : first + height] @ values
     return result
 
 
-def _empty_gradient(options: Options, gradient: Tensor, *weight: Tensor) -> Tensor:
+def _empty_gradient(options: Options, gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+    checks.dtype("gradient's dtype", gradient.dtype, checks.FLOATS)
+    checks.same_device({"gradient": gradient.device, NAMES["w"]: data.device, NAMES["w_scales"]: scales.device})
+    checks.exact_shape("gradient", gradient, (*gradient.shape[:-1], options.facts.n))
     return gradient.new_empty((*gradient.shape[:-1], options.facts.k))
 
 
@@ -199,6 +206,7 @@ MATMUL = Op(
     out_schema=f"(Tensor(a0!) out, {_OPERANDS}, {_CHOICES}) -> ()",
     run=_run,
     fake=_fake,
+    describe=describe,
 )
 MATMUL.register_autograd(_backward, _save)
 INPUT_GRADIENT = Op(

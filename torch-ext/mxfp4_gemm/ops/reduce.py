@@ -65,4 +65,5 @@ REDUCE = Op(
     out_schema="(Tensor(a0!) out, Tensor partials, Tensor? bias, str? activation) -> ()",
     run=_run,
     fake=lambda options, partials, bias: partials.new_empty(_result_shape(partials), dtype=options.dtype),
+    describe=describe,
 )

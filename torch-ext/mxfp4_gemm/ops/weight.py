@@ -87,8 +87,15 @@ def assemble(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Weig
 
 
 def check_weight(name: str, weight: object) -> None:
-    if not isinstance(weight, Weight):
-        raise TypeError(f"{name} is {type(weight).__name__}; expected a Weight: call prepare_weight(data, scales)")
+    if isinstance(weight, Weight):
+        return
+    kind = type(weight)
+    if kind.__name__ == Weight.__name__ and hasattr(kind, "unpack"):
+        raise TypeError(
+            f"{name} was prepared by another loaded copy of this package, {kind.__module__}; expected a Weight of "
+            f"{Weight.__module__}: call this copy's prepare_weight(*weight.unpack())"
+        )
+    raise TypeError(f"{name} is {kind.__name__}; expected a Weight: call prepare_weight(data, scales)")
 
 
 # Pickles name this function. The package's top level is where it is sure to stay.

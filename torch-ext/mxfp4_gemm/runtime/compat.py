@@ -93,3 +93,13 @@ def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tupl
     no_scratch, no_hooks = (None, None), (None, None, None)
     arguments = tuple(launch.arguments[name] for name in launch.kernel.arg_names)
     return launcher.launch, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)
+
+
+def share_members(source: nn.Module, target: nn.Module) -> None:
+    """From now on the two have the same parameters and children."""
+    vars(target).update(_parameters=source._parameters, _modules=source._modules)
+
+
+def example_size(size: Any) -> Any:
+    """A symbolic size's value in the call that is being traced, with no guard. One that data decides stays symbolic."""
+    return size.node.hint if isinstance(size, torch.SymInt) and size.node.hint is not None else size

@@ -59,6 +59,7 @@ _tripwire.register_autograd(_backward, setup_context=_keep_shape)
 def refuse_backward(result: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
     """Ties `result`, computed from detached `sources`, to those that want a gradient."""
     for source in sources:
-        if needs_gradient((source,)):
+        # A source on another device is for the op to refuse.
+        if source is not None and needs_gradient((source,)) and source.device == result.device:
             result[..., :0].add_(_tripwire(source))  # an empty slice: it joins the history and writes nothing
     return result

@@ -46,6 +46,9 @@ def info(value: torch.Tensor) -> Info:
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor")
+    # Known by its method, since importing DTensor is slow and some builds of torch lack it.
+    if type(value) is not torch.Tensor and hasattr(value, "to_local"):
+        raise TypeError(f"{name} is a DTensor; expected a plain tensor: pass to_local() or full_tensor()")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
 
@@ -86,7 +89,7 @@ def dtype(name: str, value: object, allowed: Sequence[torch.dtype]) -> None:
     raise TypeError(f"{name} is {was}; expected {' or '.join(str(item) for item in allowed)}{cause}")
 
 
-def result_dtype(asked: torch.dtype, out_name: str, out: torch.Tensor | None) -> torch.dtype:
+def result_dtype(asked: Any, out_name: str, out: torch.Tensor | None) -> torch.dtype:
     """A given output's dtype wins."""
     if out is None:
         dtype("dtype", asked, FLOATS)
