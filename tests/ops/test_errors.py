@@ -1,10 +1,15 @@
 """Bad arguments get a ValueError or TypeError that names them, before anything is written."""
 
+import importlib.util
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import calls
 import mxfp4_gemm as mx
+import oracle
+from mxfp4_gemm.ops import weight
 
 X, W, S = calls.operands(4, 64, 64)
 SHUFFLED = mx.preshuffle(W, S)
@@ -30,6 +35,8 @@ WRONG_VALUES = {
     "x_scales has shape": lambda y: mx.gemm_afp4wfp4(A4W4[0], W, S, S, y=y),
     "beta is 0": lambda y: mx.gemm_a4w4(*A4W4, y),
     "rounding is 'up'": lambda y: mx.quantize(X, rounding="up"),
+    "K is 36; expected a multiple of 32": lambda y: mx.quantize(X[:, :36]),
+    "K is 34; expected a multiple of 4": lambda y: mx.dynamic_mxfp4_quant(X[:, :34]),
     "multiple of 16": lambda y: mx.preshuffle(W[:8], S[:8]),
     "layout is": lambda y: mx.shuffle_weight(W, (32, 16)),
     "activation is 'tanh'": lambda y: mx.matmul(X, WEIGHT, activation="tanh", out=y),
@@ -77,6 +84,45 @@ def test_operands_on_two_devices(gpu):
         mx.gemm_a16wfp4(gpu.put(X), W, S)
     with pytest.raises(ValueError, match="offsets is on cpu"):
         mx.grouped_matmul(gpu.put(X), EXPERTS.to(gpu.device), ENDS)
+
+
+@pytest.fixture
+def distribute():
+    if not dist.is_available():
+        pytest.skip("this torch has no DTensor")
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    yield lambda tensor: DTensor.from_local(tensor, DeviceMesh("cpu", [0]), [Replicate()])
+    dist.destroy_process_group()
+
+
+def test_a_dtensor_is_named(distribute):
+    y = torch.zeros(4, 64)
+    for name, call in [
+        ("x", lambda: mx.matmul(distribute(X), WEIGHT)),
+        ("bias", lambda: mx.matmul(X, WEIGHT, bias=torch.nn.Parameter(distribute(y[0])))),
+        ("out", lambda: mx.matmul(X, WEIGHT, out=distribute(y))),
+        ("data", lambda: mx.matmul(X, weight.assemble(distribute(W), S, WEIGHT._info))),
+        ("offsets", lambda: mx.grouped_matmul(X, EXPERTS, distribute(ENDS))),
+        ("scales", lambda: mx.prepare_weight(W, distribute(S))),
+        ("x", lambda: mx.quantize(distribute(X))),
+        ("w", lambda: mx.gemm_a16wfp4(X, distribute(W), S)),
+        ("y", lambda: mx.gemm_a16wfp4(X, W, S, y=distribute(y))),
+        ("partials", lambda: mx.splitk_reduce(distribute(y))),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} is a DTensor.*to_local"):
+            call()
+
+
+def test_a_weight_from_another_copy_is_named_with_its_remedy():
+    spec = importlib.util.spec_from_file_location("mxfp4_gemm.ops.other_weight", weight.__file__)
+    spec.loader.exec_module(other := importlib.util.module_from_spec(spec))
+    foreign = other.prepare_weight(W, S)
+    with pytest.raises(TypeError, match=r"another loaded copy.*other_weight.*prepare_weight\(\*weight.unpack\(\)\)"):
+        mx.matmul(X, foreign)
+    oracle.assert_close(mx.matmul(X, mx.prepare_weight(*foreign.unpack())), *oracle.product(X, W, S, False))
 
 
 def test_columns_of_one_buffer_do_not_overlap():

@@ -116,6 +116,29 @@ def test_odd_shapes_with_shuffled_scales(backend, m, k):
     assert torch.equal(mxfp4_gemm.e8m0_shuffle(backend.put(scales)).cpu(), shuffled)
 
 
+def quantized_as_if_padded(x):
+    data, scales = oracle.quantize(torch.cat([x, x.new_zeros(len(x), -x.shape[1] % 32)], 1))
+    return data[:, : x.shape[1] // 2], scales
+
+
+@pytest.mark.parametrize("m, k", [(1, 4), (37, 1284), (0, 36)])
+def test_aiters_quantiser_takes_a_partial_block(backend, m, k):
+    x = calls.operands(m, 1, 1312)[0][:, :k]
+    data, scales = quantized_as_if_padded(x)
+    assert_same_bytes(mxfp4_gemm.dynamic_mxfp4_quant(backend.put(x)), (data, scales))
+    shuffled = mxfp4_gemm.dynamic_mxfp4_quant(backend.put(x), shuffle=True)
+    assert_same_bytes(shuffled, (data, oracle.shuffle_scales(scales)))
+
+
+def test_a_partial_block_under_torch_compile():
+    torch.compiler.reset()
+    compiled = torch.compile(mxfp4_gemm.dynamic_mxfp4_quant, backend="aot_eager", fullgraph=True, dynamic=True)
+    for m, k in (5, 100), (9, 100), (9, 64), (3, 36):
+        x = calls.operands(m, 1, 128)[0][:, :k].contiguous()
+        data, scales = quantized_as_if_padded(x)
+        assert_same_bytes(compiled(x, shuffle=True), (data, oracle.shuffle_scales(scales)))
+
+
 def test_every_code_dequantises_at_every_scale(backend):
     data = torch.arange(256, dtype=torch.uint8).repeat(256, 1)
     scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 16)

@@ -2,7 +2,8 @@
 
 In all of them a given `y` is written and returned, its dtype wins over `dtype`, and rows past M stay untouched.
 `config` takes aiter's keys as hints; only `NUM_KSPLIT` binds. `skip_reduce=True` returns fp32 partials
-(splits, M, N) when K is split and the finished (M, N) otherwise; `splitk_reduce` takes either.
+(splits, M, N) when K is split and the finished (M, N) otherwise; `splitk_reduce` takes either. None for an optional
+flag or factor means its default.
 """
 
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..formats.mxfp4 import ROUNDING_CARRY
+from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
 from ..runtime.dispatch import is_eager
 from ..spec import checks, hints
 from ..spec.options import Options
@@ -21,6 +22,8 @@ from .shuffle import shuffle_data, shuffle_scales
 
 Tensor = torch.Tensor
 Config = Mapping[str, Any] | None
+_QUANT_K_MULTIPLE = 4  # that aiter's quantiser asks of K
+_ARCH_WITH_OWN_LAYOUT = "gfx1250"
 
 
 def _check_operands(form: str, x: Tensor, x_scales: Tensor | None, w: Tensor, w_scales: Tensor) -> None:
@@ -32,18 +35,22 @@ def _check_operands(form: str, x: Tensor, x_scales: Tensor | None, w: Tensor, w_
     checks.tensor(names[3], w_scales)
 
 
+def _unsupported(name: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"{name} is {value!r}; expected {expected}")
+
+
 def _gemm(
     form: str,
-    operands: tuple[Tensor, Tensor | None, Tensor, Tensor],
-    dtype: torch.dtype,
+    operands: tuple[Any, Any, Any, Any],
+    dtype: torch.dtype | None,
     y: Tensor | None,
     config: Config,
-    skip_reduce: bool = False,
+    skip_reduce: bool | None = False,
     accumulate: bool = False,
 ) -> Tensor:
     _check_operands(form, *operands)
     dtype, codes = checks.result_dtype(dtype, "y", y), hints.encode(config)
-    skip_reduce = checks.flag("skip_reduce", skip_reduce)
+    skip_reduce = skip_reduce is not None and checks.flag("skip_reduce", skip_reduce)
     if skip_reduce and not is_eager(*operands, y):
         # A traced result's shape can't depend on the device's plan, so only a forced split yields partials.
         _, _, k = sizes(FORMS[form], operands[0], operands[2])
@@ -58,8 +65,8 @@ def gemm_a16wfp4(
     x: Tensor,
     w: Tensor,
     w_scales: Tensor,
-    atomic_add: bool = False,
-    dtype: torch.dtype = torch.bfloat16,
+    atomic_add: bool | None = False,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: Config = None,
 ) -> Tensor:
@@ -67,7 +74,7 @@ def gemm_a16wfp4(
 
     `w_scales` is (N, K/32). With `atomic_add` the product is added to `y`, in a fixed order and without atomics.
     """
-    accumulate = checks.flag("atomic_add", atomic_add)
+    accumulate = atomic_add is not None and checks.flag("atomic_add", atomic_add)
     return _gemm("a16wfp4", (x, None, w, w_scales), dtype, y, config, accumulate=accumulate)
 
 
@@ -76,10 +83,10 @@ def gemm_a16wfp4_preshuffle(
     w: Tensor,
     w_scales: Tensor,
     prequant: bool = True,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: Config = None,
-    skip_reduce: bool = False,
+    skip_reduce: bool | None = False,
 ) -> Tensor:
     """W4A4 of x (M, K) and weights as `preshuffle` returns them; weight-only with `prequant=False`."""
     form = "a16wfp4_preshuffle" if checks.flag("prequant", prequant) else "weight_only_preshuffle"
@@ -91,10 +98,10 @@ def gemm_afp4wfp4(
     w: Tensor,
     x_scales: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: Config = None,
-    skip_reduce: bool = False,
+    skip_reduce: bool | None = False,
 ) -> Tensor:
     """W4A4 of quantised x (M, K/2) and weights (N, K/2), with plain scales (M, K/32) and (N, K/32)."""
     return _gemm("afp4wfp4", (x, x_scales, w, w_scales), dtype, y, config, skip_reduce)
@@ -105,10 +112,10 @@ def gemm_afp4wfp4_preshuffle(
     w_preshuf: Tensor,
     x_scales: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: Config = None,
-    skip_reduce: bool = False,
+    skip_reduce: bool | None = False,
 ) -> Tensor:
     """W4A4 of quantised x (M, K/2) and weights as `preshuffle` returns them.
 
@@ -117,14 +124,33 @@ def gemm_afp4wfp4_preshuffle(
     return _gemm("afp4wfp4_preshuffle", (x_fp4, x_scales, w_preshuf, w_scales), dtype, y, config, skip_reduce)
 
 
-gemm_afp4wfp4_preshuffled_weight_scales = gemm_afp4wfp4_preshuffle  # the name that vLLM calls
+def gemm_afp4wfp4_preshuffled_weight_scales(
+    x_fp4: Tensor | None = None,
+    w_preshuf: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    w_scales: Tensor | None = None,
+    dtype: torch.dtype | None = torch.bfloat16,
+    y: Tensor | None = None,
+    config: Config = None,
+    skip_reduce: bool | None = False,
+    *,
+    x: Tensor | None = None,
+    w: Tensor | None = None,
+) -> Tensor:
+    """`gemm_afp4wfp4_preshuffle`, under the name that vLLM calls. `x` and `w` are aiter's names for the first two."""
+    if x is None and w is None:
+        return _gemm("afp4wfp4_preshuffle", (x_fp4, x_scales, w_preshuf, w_scales), dtype, y, config, skip_reduce)
+    if (x is not None and x_fp4 is not None) or (w is not None and w_preshuf is not None):
+        raise TypeError("an operand is given twice; expected one of x and x_fp4, and one of w and w_preshuf")
+    operands = x_fp4 if x is None else x, x_scales, w_preshuf if w is None else w, w_scales
+    return _gemm("afp4wfp4_preshuffled_weight_scales", operands, dtype, y, config, skip_reduce)
 
 
 def gemm_afp4wfp4_pre_quant(
     x: Tensor,
     w: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: Config = None,
 ) -> Tensor:
@@ -139,20 +165,29 @@ def gemm_a4w4(
     B_scale: Tensor,
     bias: Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16,
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    bpreshuffle: bool = True,
+    alpha: float | None = 1.0,
+    beta: float | None = 0.0,
+    bpreshuffle: bool | None = True,
+    apreshuffle: bool | None = False,
+    global_A_scale: Tensor | None = None,
+    global_B_scale: Tensor | None = None,
 ) -> Tensor:
     """W4A4: `alpha * A @ B.T + beta * bias`, for quantised A (..., K/2) and B (N, K/2).
 
     B comes from `shuffle_weight` unless `bpreshuffle=False`. Both scales come from `e8m0_shuffle`.
-    `bias` broadcasts to (M, N), where M counts all of A's rows.
+    `bias` broadcasts to (M, N), where M counts all of A's rows. The last three must keep their defaults.
     """
-    form = "a4w4_preshuffle" if checks.flag("bpreshuffle", bpreshuffle) else "a4w4"
+    if apreshuffle is not False and apreshuffle is not None and checks.flag("apreshuffle", apreshuffle):
+        raise _unsupported("apreshuffle", apreshuffle, "False, with A in the plain layout")
+    if global_A_scale is not None or global_B_scale is not None:
+        name = "global_B_scale" if global_A_scale is None else "global_A_scale"
+        raise ValueError(f"{name} is given; expected None, as it belongs to NVFP4, which is another format")
+    form = "a4w4_preshuffle" if bpreshuffle is None or checks.flag("bpreshuffle", bpreshuffle) else "a4w4"
     _check_operands(form, A, A_scale, B, B_scale)
     checks.rank("A", A.shape, "(..., K/2)", 1)
     checks.dtype("dtype", dtype, checks.FLOATS)
-    alpha, beta = checks.number("alpha", alpha), checks.number("beta", beta)
+    alpha = 1.0 if alpha is None else checks.number("alpha", alpha)
+    beta = 0.0 if beta is None else checks.number("beta", beta)
     if bias is not None:
         checks.tensor("bias", bias)
         if beta == 0:
@@ -169,10 +204,10 @@ def batched_gemm_a16wfp4(
     x: Tensor,
     w: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: Config = None,
-    transpose_bm: bool = False,
+    transpose_bm: bool | None = False,
     prequant: bool = True,
     y_scale: Tensor | None = None,
 ) -> Tensor:
@@ -186,24 +221,55 @@ def batched_gemm_a16wfp4(
     options = Options(
         dtype=checks.result_dtype(dtype, "y", y),
         config=hints.encode(config),
-        transpose_bm=checks.flag("transpose_bm", transpose_bm),
+        transpose_bm=transpose_bm is not None and checks.flag("transpose_bm", transpose_bm),
         prequant=checks.flag("prequant", prequant),
     )
     return BATCHED(options, x, w, w_scales, y_scale, out=y)
 
 
 def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> tuple[Tensor, Tensor]:
-    """`quantize`, under aiter's name. With `shuffle` the scales are written as `e8m0_shuffle` would return them."""
+    """`quantize`, under aiter's name. With `shuffle` the scales are written as `e8m0_shuffle` would return them.
+
+    K may be any multiple of 4. A last block that is not whole is quantised as if zeros filled it.
+    """
     checks.tensor("x", x)
     checks.choice("scaling_mode", scaling_mode, ROUNDING_CARRY)
-    return QUANTIZE(Options(rounding=scaling_mode, shuffle=checks.flag("shuffle", shuffle)), x)
+    options = Options(rounding=scaling_mode, shuffle=checks.flag("shuffle", shuffle))
+    k = x.shape[-1] if x.ndim else 0
+    if k % BLOCK == 0:
+        return QUANTIZE(options, x)
+    checks.dtype("x's dtype", x.dtype, checks.FLOATS)
+    if k % _QUANT_K_MULTIPLE:
+        raise ValueError(f"x has shape {tuple(x.shape)}, so K is {k}; expected a multiple of {_QUANT_K_MULTIPLE}")
+    data, scales = QUANTIZE(options, torch.nn.functional.pad(x, (0, BLOCK - k % BLOCK)))
+    return data[..., : k // 2].clone(memory_format=torch.contiguous_format), scales
 
 
-def shuffle_weight(x: Tensor, layout: tuple[int, int] = (16, 16)) -> Tensor:
-    """Shuffles MXFP4 data (..., N, K/2), keeping its shape and dtype. N must be a multiple of 16 and K of 64."""
+def shuffle_weight(
+    x: Tensor,
+    layout: tuple[int, int] = (16, 16),
+    use_int4: bool = False,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+    pad_k_to: int | None = 0,
+    arch: str | None = None,
+) -> Tensor:
+    """Shuffles MXFP4 data (..., N, K/2), keeping its shape and dtype. N must be a multiple of 16 and K of 64.
+
+    Of aiter's options it takes the values that give this one layout. `gate_up` means nothing without interleaving.
+    """
     checks.tensor("x", x)
+    checks.rank("x", x.shape, "(..., N, K/2)", 2)
+    only_layout = "for the one layout that the GEMM functions read"
     if not isinstance(layout, tuple | list) or tuple(layout) != (16, 16):
-        raise ValueError(f"layout is {layout!r}; expected (16, 16), the one that the GEMM functions read")
+        raise _unsupported("layout", layout, f"(16, 16), {only_layout}")
+    for name, value in ("use_int4", use_int4), ("is_guinterleave", is_guinterleave):
+        if value is not None and checks.flag(name, value):
+            raise _unsupported(name, value, f"False, {only_layout}")
+    if pad_k_to is not None and (not isinstance(pad_k_to, int) or pad_k_to < 0 or x.shape[-1] % (pad_k_to or 1)):
+        raise _unsupported("pad_k_to", pad_k_to, f"0 or a divisor of K/2 = {x.shape[-1]}: pad x and its scales first")
+    if arch is not None and (not isinstance(arch, str) or arch.startswith(_ARCH_WITH_OWN_LAYOUT)):
+        raise _unsupported("arch", arch, f"None or a name other than {_ARCH_WITH_OWN_LAYOUT}, {only_layout}")
     return shuffle_data("x", x)
 
 
