@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / folder) for folder in ("tools", "benchmarks", "torch-ext")]
@@ -64,19 +65,20 @@ def _cases(shapes: Sequence[Shape], modes: Sequence[str], layouts: Sequence[str]
     return [case for case in cases if case.is_reachable(device)]
 
 
-def _open_table(path: Path) -> tuning.Table:
-    """The entries to keep. Fails now if the result could not be saved."""
-    table = tuning.read(path) if path.exists() else {}
+def _open_table(path: Path) -> dict[str, Any] | None:
+    """What the file holds, which is kept. Fails now if the result could not be saved."""
+    if path.exists():
+        tuning.read(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(f"{path.parent} is not writable")
-    return table
+    return tuning.document_of(path) if path.exists() else None
 
 
-def _save(table: tuning.Table, path: Path) -> None:
+def _save(table: tuning.Table, earlier: dict[str, Any] | None, path: Path) -> None:
     """An interrupted run leaves a whole table."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    draft.write_text(tuning.dumps(table), encoding="utf-8")
+    draft.write_text(tuning.dumps(table, earlier), encoding="utf-8")
     draft.replace(path)
 
 
@@ -97,13 +99,14 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda", timer: Timer =
     shapes, modes, layouts = arguments.shapes or SHAPES, arguments.mode or MODES, arguments.layout or LAYOUTS
     if not (cases := _cases(shapes, modes, layouts, torch.device(device))):
         parser.error(f"on {target.arch}, no function takes these shapes in that mode and layout: see docs/tuning.md")
-    output = arguments.output.expanduser().resolve()
     try:
-        table = _open_table(output)
+        output = tuning.expand_home(arguments.output).resolve()
+        earlier = _open_table(output)
     except (OSError, ValueError) as error:
         parser.error(f"--output: {error}")
 
     cache_keys.settle(mxfp4_gemm, target.backend)
+    table: tuning.Table = {}
     outcomes: dict[Case, Outcome] = {}
     with contextlib.closing(Workers(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))) as workers:
         for shape, group in itertools.groupby(cases, lambda case: case.shape):
@@ -114,7 +117,7 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda", timer: Timer =
                 if outcome.config is not None:
                     key = tuning.Key(target.backend, target.arch, case.mode, case.layout, shape.n, shape.k)
                     table.setdefault(key, {})[tuning.bucket(shape.m)] = outcome.config
-                    _save(table, output)
+                    _save(table, earlier, output)
 
     print("\n".join(itertools.starmap(_result_line, outcomes.items())))
     failed = sum(outcome.config is None for outcome in outcomes.values())

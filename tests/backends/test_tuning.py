@@ -1,6 +1,7 @@
 """Tuning tables: what opens, what is refused, and which config a call then gets."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -107,7 +108,6 @@ def refusal_of_entry_1(path, changes):
         ({"k": 100}, "k a multiple of 32"),
         ({"n": 0}, "expected them positive"),
         ({"layout": "shuffled"}, "the shuffled layout needs N to be a multiple of 16"),
-        ({"layout": "tiled"}, "no function multiplies prequantized x by tiled weights"),
         ({"config": [32, 64, 128]}, "expected dict"),
         (json.loads(VERSION_1)["entries"][0], "an earlier entry has the same shape"),
     ],
@@ -131,6 +131,70 @@ def test_a_broken_entry_is_named(path, changes, message):
 def test_a_broken_config_is_named(path, changes, message):
     config = change(json.loads(VERSION_1)["entries"][1]["config"], changes)
     assert message in refusal_of_entry_1(path, {"config": config})
+
+
+def with_entry_1(path, changes):
+    document = json.loads(VERSION_1)
+    document["entries"][1] |= changes
+    path.write_text(json.dumps(document))
+    return document["entries"][1]
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"arch": "sm90"}, "'arch' is 'sm90'; expected a name such as sm_90"),
+        ({"arch": "gfx950:xnack-"}, "'arch' is 'gfx950:xnack-'"),
+        ({"arch": "gfx942"}, "backend cdna4 doesn't serve gfx942; expected portable"),
+        ({"arch": "sm_90"}, "backend cdna4 doesn't serve sm_90; expected hopper"),
+        ({"layout": "tiled"}, "no function multiplies prequantized x by tiled weights"),
+        pytest.param({"layout": "tiled", "mode": "w4a4"}, "cdna4 doesn't read tiled weights", marks=needs_triton),
+    ],
+)
+def test_an_entry_that_can_never_apply_is_named_and_the_others_serve(path, changes, message):
+    entry = with_entry_1(path, changes)
+    with pytest.warns(UserWarning) as caught:
+        assert list(tuning.read(path)) == [FUSED, PORTABLE]
+    (text,) = (str(warning.message) for warning in caught)
+    assert f"{path}, entry 1: it can never apply" in text and message in text and json.dumps(entry) in text
+
+
+def test_a_key_outside_config_is_named(path):
+    clean = tuning.read(path)
+    with_entry_1(path, {"splits": 4})
+    with pytest.warns(UserWarning, match="entry 1: 'splits' is ignored"):
+        assert tuning.read(path) == clean
+    path.write_text(json.dumps(json.loads(VERSION_1) | {"splits": 4}))
+    with pytest.warns(UserWarning, match="mine.json: 'splits' is ignored"):
+        assert tuning.read(path) == clean
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_120", "gfx950", "gfx90a", "gfx1201"])
+def test_portable_entries_are_sound_for_any_gpu(path, arch):
+    path.write_text(VERSION_1.replace("sm_80", arch))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert PORTABLE._replace(arch=arch) in tuning.read(path)
+        assert tuning.read(tuning.shipped_path("cdna4"))
+
+
+@needs_triton
+def test_adding_to_a_table_keeps_what_reading_passes_over(path):
+    config = tuning.read(path)[FUSED][4]._replace(splits=1)
+    dead = with_entry_1(path, {"arch": "sm90", "note": "mine"})
+    earlier = tuning.document_of(path) | {"machine": "ours"}
+    written = json.loads(tuning.dumps({FUSED: {4: config}}, earlier))
+    assert written == earlier | {
+        "entries": [earlier["entries"][0] | {"config": config._asdict()}, dead, earlier["entries"][2]]
+    }
+
+
+def test_a_home_directory_that_does_not_exist_is_named(monkeypatch):
+    monkeypatch.setenv(tuning.VARIABLE, "~no-such-user/t.json")
+    with pytest.raises(
+        ValueError, match="tuning table ~no-such-user/t.json can't be read: ~no-such-user names no home"
+    ):
+        mxfp4_gemm.gemm_a16wfp4(torch.ones(2, 32, dtype=torch.bfloat16), *mxfp4_gemm.quantize(torch.ones(3, 32)))
 
 
 def test_a_call_refuses_a_broken_table_before_it_writes(path, monkeypatch):

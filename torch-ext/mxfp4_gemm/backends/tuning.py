@@ -1,6 +1,8 @@
 """Tuning tables: JSON files that give a backend's config by shape. `docs/tuning.md` describes the format."""
 
 import json
+import re
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from ..formats.prepared import BY_NAME, LAYOUTS, PLAIN, SHUFFLED, Layout, Weight
 from ..formats.sizes import next_power_of_two
 from ..spec.plan import Target
 from ..spec.problem import Epilogue, Format, Input, Problem, dense
-from . import NAMES, has_triton, module_of
+from . import FALLBACK, NAMES, has_triton, module_of, reads, target_of
 
 VARIABLE = "MXFP4_GEMM_TUNING"
 VERSION = 1
@@ -22,6 +24,7 @@ MODES = {
     "weight_only": (Format.FLOAT, None),
     "prequantized": (Format.MXFP4, None),
 }
+_ARCH = re.compile(r"sm_[1-9][0-9]{1,2}|gfx[1-9][0-9]{1,2}[0-9a-f]")  # as `target_for` spells them
 _UNIT_BLOCK = (
     torch.full((1, BLOCK // 2), 0x22, dtype=torch.uint8, device="cpu"),
     torch.tensor([[127]], dtype=torch.uint8, device="cpu"),
@@ -38,6 +41,7 @@ class Key(NamedTuple):
 
 
 Table = dict[Key, dict[int, Any]]  # the inner keys are each bucket's largest M
+_ENTRY_FIELDS = (*Key._fields, "m", "config")
 
 
 def bucket(m: int) -> int:
@@ -111,7 +115,7 @@ def _config(values: dict[str, Any], problem: Problem, target: Target) -> Any:
     return config
 
 
-def _entry(entry: Any) -> tuple[Key, int, Any]:
+def _shape(entry: Any) -> tuple[Key, int]:
     if not isinstance(entry, dict):
         raise ValueError("expected an object")
     backend, arch = _field(entry, "backend", str, NAMES), _field(entry, "arch", str)
@@ -119,13 +123,50 @@ def _entry(entry: Any) -> tuple[Key, int, Any]:
     m, n, k = (_field(entry, name, int) for name in "mnk")
     if min(m, n, k) < 1 or m != bucket(m) or k % BLOCK:
         raise ValueError(f"m, n, k are {m}, {n}, {k}; expected them positive, m a power of two and k a multiple of 32")
-    problem, values = example(mode, layout, m, n, k), _field(entry, "config", dict)
+    return Key(backend=backend, arch=arch, mode=mode, layout=layout, n=n, k=k), m
+
+
+def _why_unreachable(key: Key, target: Target) -> str | None:
+    if not _ARCH.fullmatch(key.arch):
+        return f"'arch' is {key.arch!r}; expected a name such as sm_90 or gfx950"
+    if key.backend not in (FALLBACK, native := target_of(key.arch, target.units).backend):
+        return f"backend {key.backend} doesn't serve {key.arch}; expected {native}"
+    if BY_NAME[key.layout].private and MODES[key.mode][0] is not Format.FLOAT:
+        return f"no function multiplies {key.mode} x by {key.layout} weights"
+    if has_triton() and not reads(target, key.layout):
+        return f"backend {key.backend} doesn't read {key.layout} weights"
+    return None
+
+
+def _ignored_keys(source: dict[str, Any], known: tuple[str, ...]) -> str | None:
+    unknown = ", ".join(repr(name) for name in source if name not in known)
+    return f"{unknown} is ignored; expected only {', '.join(known)}" if unknown else None
+
+
+def _add(table: Table, entry: Any) -> str | None:
+    """Adds the entry, unless no call can reach it. Returns what to warn of, and raises if it is broken."""
+    key, m = _shape(entry)
+    target = Target(backend=key.backend, arch=key.arch, units=1)
+    if reason := _why_unreachable(key, target):
+        return f"it can never apply: {reason}"
+    problem, values = example(key.mode, key.layout, m, key.n, key.k), _field(entry, "config", dict)
     # Without Triton no config is ever used, and no backend can be imported to check one.
-    config = _config(values, problem, Target(backend=backend, arch=arch, units=1)) if has_triton() else None
-    return Key(backend=backend, arch=arch, mode=mode, layout=layout, n=n, k=k), m, config
+    config = _config(values, problem, target) if has_triton() else None
+    if m in table.setdefault(key, {}):
+        raise ValueError("an earlier entry has the same shape")
+    table[key][m] = config
+    return _ignored_keys(entry, _ENTRY_FIELDS)
 
 
-def read(path: Path) -> Table:
+def expand_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"tuning table {path} can't be read: {path.parts[0]} names no home directory") from None
+
+
+def document_of(path: Path) -> dict[str, Any]:
+    """A table's JSON, with its entries unchecked."""
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -134,26 +175,37 @@ def read(path: Path) -> Table:
         raise ValueError(f"tuning table {path}: expected an object with 'version' and a list of 'entries'")
     if document.get("version") != VERSION:
         raise ValueError(f"tuning table {path} has version {document.get('version')!r}; expected {VERSION}")
+    return document
+
+
+def read(path: Path) -> Table:
+    """Raises if the table is broken, and warns of whatever in it can have no effect."""
+    document = document_of(path)
+    if fault := _ignored_keys(document, ("version", "entries")):
+        warnings.warn(f"tuning table {path}: {fault}", stacklevel=2)
     table: Table = {}
     for index, entry in enumerate(document["entries"]):
+        place, text = f"tuning table {path}, entry {index}", f"The entry: {json.dumps(entry)}"
         try:
-            key, m, config = _entry(entry)
-            if m in table.setdefault(key, {}):
-                raise ValueError("an earlier entry has the same shape")
+            fault = _add(table, entry)
         except ValueError as error:
-            raise ValueError(f"tuning table {path}, entry {index}: {error}. The entry: {json.dumps(entry)}") from None
-        table[key][m] = config
+            raise ValueError(f"{place}: {error}. {text}") from None
+        if fault:
+            warnings.warn(f"{place}: {fault}. {text}", stacklevel=2)
     return table
 
 
-def dumps(table: Table) -> str:
-    """A table as the text that `read` takes, one entry to a line."""
-    entries = [
-        "  " + json.dumps(key._asdict() | {"m": m, "config": config._asdict()})
-        for key, configs in sorted(table.items())
-        for m, config in sorted(configs.items())
-    ]
-    return f'{{"version": {VERSION}, "entries": [\n' + ",\n".join(entries) + "\n]}\n"
+def dumps(table: Table, earlier: dict[str, Any] | None = None) -> str:
+    """A table as the text that `read` takes, one entry to a line.
+
+    Of an `earlier` document, all that the table doesn't replace stays as it is, even what `read` passes over.
+    """
+    head: dict[str, Any] = {"version": VERSION} | (earlier or {})
+    tuned = {(key, m): config for key, configs in table.items() for m, config in configs.items()}
+    entries = [entry for entry in head.pop("entries", ()) if _shape(entry) not in tuned]
+    entries += [key._asdict() | {"m": m, "config": config._asdict()} for (key, m), config in tuned.items()]
+    lines = ",\n".join("  " + json.dumps(entry) for entry in sorted(entries, key=_shape))
+    return f'{json.dumps(head)[:-1]}, "entries": [\n{lines}\n]}}\n'
 
 
 def shipped_path(backend: str) -> Path | None:

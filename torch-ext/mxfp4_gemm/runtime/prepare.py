@@ -57,7 +57,7 @@ class Prepared(NamedTuple):
 
 @functools.cache
 def _table(path: str | Path | None) -> tuning.Table:
-    return tuning.read(Path(path).expanduser()) if path else {}
+    return tuning.read(tuning.expand_home(Path(path))) if path else {}
 
 
 @functools.lru_cache(_CACHED_CONFIGS)
