@@ -30,7 +30,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _quarters(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def quarters(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The four entries of (..., 2, 2), in order."""
     even, odd = tl.split(values)
     first, third = tl.split(even)
@@ -58,7 +58,7 @@ def quantize_tile(
         values = tl.minimum(tl.maximum(values, -6.0), 6.0)
 
     low, high = tl.split(values.reshape(ROWS, BLOCKS, 4, 2, 2, 2))
-    lows, highs = _quarters(low), _quarters(high)
+    lows, highs = quarters(low), quarters(high)
     word = lows[0].to(tl.int32, bitcast=True)  # any register will do: all four bytes are replaced
     for byte in tl.static_range(4):
         word = _convert_pair(word, lows[byte], highs[byte], 1.0, byte)

@@ -8,13 +8,16 @@ import triton
 import triton.language as tl
 
 from ..codec import decode
-from .convert import quantize_tile
+from .convert import quantize_tile, quarters
 from .tiles import hidden_one, load_scales, load_weights, load_x
 
 # Triton 3.6 can move the last scaled MFMAs into the branch of a masked global store. Masked-off lanes then hand them
 # stale scales, and the sums are wrong. An empty assembly statement that uses the sums holds them in place.
 _SINKS_MFMA = tl.constexpr(triton.__version__.startswith("3.6."))
+# It also reorders an OR of several words' bytes, and then pays for each byte, unless the same trick keeps words whole.
+_MIXES_WORDS = _SINKS_MFMA
 _LEAST_TRUSTED_SCALE, _MOST_TRUSTED_SCALE = tl.constexpr(2), tl.constexpr(252)
+_MAGNITUDE_BITS = tl.constexpr(0x77777777)  # of a word's eight elements
 
 
 @triton.jit
@@ -26,6 +29,17 @@ def _multiply_floats(
     else:
         # fast_math drops a test for scale 255 on every weight. `multiply` sends such tiles through software.
         return tl.dot_scaled(x, None, "bf16", w, w_scales, "e2m1", total, fast_math=True)
+
+
+@triton.jit
+def _holds_values(w: tl.tensor) -> tl.tensor:
+    """0 for each block of zeros in the bytes (K/2, rows), and 1 for the others, as (rows, K/32)."""
+    # The bytes were loaded as words, so putting them back together costs nothing.
+    first, second, third, fourth = quarters(w.T.reshape(w.shape[1], w.shape[0] // 16, 4, 2, 2).to(tl.uint32))
+    words = (first | second << 8) | (third << 16 | fourth << 24)
+    if _MIXES_WORDS:
+        words = tl.inline_asm_elementwise("", "=v,0", [words], tl.uint32, is_pure=True, pack=1)
+    return tl.minimum(tl.reduce_or(words, 2) & _MAGNITUDE_BITS, 1)
 
 
 @triton.jit
@@ -43,13 +57,16 @@ def _main_loop(
     STEP: tl.constexpr,
     IN_SOFTWARE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the product and, for weight-only, the largest (scale - 2) mod 256 at each place of a scale tile."""
+    """Returns the product and, for weight-only, the largest unsigned scale - 2 at each place of a scale tile.
+
+    Nothing is taken from the scale of a block of zeros, so that it can't wrap round.
+    """
     BLOCK_M: tl.constexpr = LOOP.block_m
     BLOCK_N: tl.constexpr = LOOP.block_n
     X_SCALES: tl.constexpr = LOOP.x_scales
     W_SCALES: tl.constexpr = LOOP.w_scales
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    extremes = tl.zeros((BLOCK_N, STEP // 32), tl.uint8)
+    extremes = tl.zeros((BLOCK_N, STEP // 32), tl.uint32)
     steps = LOOP.span // STEP
     if LOOP.span == STEP:
         # Only in a loop does Triton issue all loads at once and put the weights straight into the matrix unit's
@@ -66,7 +83,10 @@ def _main_loop(
             w_scales, W_SCALES.row_stride, W_SCALES.column_stride, column, LOOP.n, k, BLOCK_N, STEP, W_SCALES, LOOP
         )
         if LOOP.weight_only:
-            extremes = tl.maximum(extremes, b_scales - _LEAST_TRUSTED_SCALE).to(tl.uint8)
+            if not IN_SOFTWARE:
+                # Quantisers give a block of zeros scale 0 or 1. It is the same under a trusted one, and needs no redo.
+                extremes = tl.maximum(extremes, b_scales.to(tl.uint32) - _LEAST_TRUSTED_SCALE * _holds_values(b))
+                b_scales = tl.maximum(b_scales, _LEAST_TRUSTED_SCALE).to(tl.uint8)
             if plane_stride is not None:
                 remainder = load_x(x, plane_stride, row, m, k, STEP, LOOP)
                 total = _multiply_floats(remainder, b, b_scales, total, IN_SOFTWARE)
@@ -101,7 +121,7 @@ def multiply(
     )
     if LOOP.weight_only:
         # Scales 2 to 252 make normal bf16 numbers of every code. The hardware's decode is trusted with nothing else:
-        # a tile that met another scale is done again in plain arithmetic.
+        # a tile that needs another scale is done again in plain arithmetic.
         if tl.max(extremes) > _MOST_TRUSTED_SCALE - _LEAST_TRUSTED_SCALE:
             total, _ = _main_loop(x, x_scales, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True)
     if _SINKS_MFMA:
