@@ -70,6 +70,8 @@ def test_a_table_survives_being_written(path, text):
     [
         (VERSION_1[:-9].encode(), "can't be read"),
         (b"\xff\x00\x81", "can't be read"),
+        (b"// for the MI355X\n{}", "Found '// for the MI355X\\n{}'; expected JSON alone, with no comment"),
+        (b"", "Found an empty file"),
         (b"[]", "expected an object with 'version' and a list of 'entries'"),
         (b'{"version": 1, "entries": {}}', "a list of 'entries'"),
         (b'{"entries": []}', "has version None; expected 1"),

@@ -25,6 +25,7 @@ MODES = {
     "prequantized": (Format.MXFP4, None),
 }
 _ARCH = re.compile(r"sm_[1-9][0-9]{1,2}|gfx[1-9][0-9]{1,2}[0-9a-f]")  # as `target_for` spells them
+_QUOTED_CHARACTERS = 20  # of a file that is not JSON, from where it goes wrong
 _UNIT_BLOCK = (
     torch.full((1, BLOCK // 2), 0x22, dtype=torch.uint8, device="cpu"),
     torch.tensor([[127]], dtype=torch.uint8, device="cpu"),
@@ -169,6 +170,12 @@ def document_of(path: Path) -> dict[str, Any]:
     """A table's JSON, with its entries unchecked."""
     try:
         document = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        found = repr(error.doc[error.pos :][:_QUOTED_CHARACTERS]) if error.doc.strip() else "an empty file"
+        raise ValueError(
+            f"tuning table {path} can't be read: {error}. Found {found}; expected JSON alone, with no comment or "
+            "trailing comma"
+        ) from error
     except (OSError, ValueError) as error:
         raise ValueError(f"tuning table {path} can't be read: {error}") from error
     if not isinstance(document, dict) or not isinstance(document.get("entries"), list):
