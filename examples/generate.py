@@ -49,14 +49,14 @@ def megabytes(model: Any) -> str:
     return f"{sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6:,.1f} MB"
 
 
-def quantize_and_save(name: str, folder: Path) -> None:
+def quantize_and_save(name: str, folder: Path, quantize_input: bool) -> None:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     except (OSError, ValueError) as error:
         sys.exit(f"Could not load {name}: {error}")
     print(f"Quantising {name}: {megabytes(model)} in bf16", flush=True)
-    mx.quantize_model(model)
+    mx.quantize_model(model, quantize_input=quantize_input)
 
     folder.mkdir(parents=True, exist_ok=True)
     save_model(model, str(folder / WEIGHTS))  # which writes tied tensors once
@@ -100,7 +100,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = output or Path(scratch)
-        quantize_and_save(arguments.model, folder)
+        quantize_and_save(arguments.model, folder, arguments.w4a4)
         model = load(folder, arguments.w4a4)
         print(f"Loaded it on {model.device}, {'W4A4' if arguments.w4a4 else 'weight-only'}", flush=True)
         text = generate(model, AutoTokenizer.from_pretrained(folder), arguments.prompt, arguments.tokens)

@@ -63,7 +63,7 @@ def expected_output(state, x, indices, weights, quantize_input=False):
     for expert in range(EXPERTS):
         both = project(x.cpu(), "gate_up_proj", expert)
         gate, up = both[:, 0::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
-        hidden = ((up + 1) * gate / (1 + torch.exp(-1.702 * gate))).bfloat16()
+        hidden = ((up + 1) * gate / (1 + torch.exp(-1.702 * gate))).to(x.dtype)
         total += ((indices == expert) * weights).sum(1, keepdim=True).cpu() * project(hidden, "down_proj", expert)
     return total
 
@@ -111,6 +111,19 @@ def test_the_experts_against_the_oracle(place, quantize_input):
             0.03 if quantize_input else 0.004
         )
         assert y.dtype == x.dtype and torch.equal(y, experts(x, choice, weights))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_an_id_that_is_no_experts_adds_nothing(place, dtype):
+    state = checkpoint()
+    x, indices, weights = routed(device=place)
+    indices[:6, 0] = torch.tensor([-1, -1, EXPERTS, -EXPERTS, 2**31 - 1, -(2**31)])
+    indices[0, 1] = -1
+    expected = expected_output(state, x, indices, weights)
+    weights[0], weights[1:4, 0] = torch.nan, torch.tensor([torch.inf, torch.nan, torch.nan])
+    x[0] = torch.nan
+    y = first_experts(state, place)(x, indices.to(dtype), weights)
+    assert not y[0].any() and error(y[1:], expected[1:]) < 0.004
 
 
 def test_no_tokens_bad_routing_and_backward():

@@ -170,14 +170,7 @@ def test_loading_takes_each_dtype_and_one_shard_at_a_time(layout):
     assert_same_state(layer.state_dict(), {"weight": data, "weight_scale": scales, "bias": layer.bias})
 
 
-def test_loading_keeps_the_addresses_where_the_same_kernels_serve(layout):
-    layer, state = loaded_linear()
-    address, flipped = layer.weight.data_ptr(), state | {"weight": state["weight"] ^ 0x88}
-    layer.load_state_dict(flipped)
-    assert layer.weight.data_ptr() == address
-    assert_same_state(layer.state_dict(), flipped)
-
-
+@pytest.mark.filterwarnings("ignore:the new weights")
 def test_loading_inspects_the_new_scales(place):
     layer, state = loaded_linear(place)
     state["weight_scale"] += 40

@@ -13,6 +13,7 @@ from model_kit import K, M, N, assert_same_state, error, library, llama, mlp, qu
 BYTE, E8M0, E4M3 = torch.uint8, torch.float8_e8m0fnu, torch.float8_e4m3fn
 WRITERS = {
     "quark": (".weight", BYTE, ".weight_scale", BYTE),
+    "quark's quantizer": (".weight", BYTE, ".weight_quantizer.scale", BYTE),
     "compressed-tensors": (".weight_packed", BYTE, ".weight_scale", BYTE),
     "torchao": ("._weight_qdata", torch.float4_e2m1fn_x2, "._weight_scale", E8M0),
     "deepseek-v4": (".weight", torch.int8, ".scale", E8M0),
@@ -150,6 +151,10 @@ MISFITS = {
     "lacks down.weight": {"down.weight": None, "down.weight_scale": None},
     "has down.bias, for which": {"down.bias": torch.zeros(64)},
     "has down.weight_scale, for which": {"down.weight": torch.zeros(64, N)},
+    "down.k_scale, for which.*a quantised KV cache": {"down.k_scale": torch.ones(())},
+    "down.input_scale, for which.*a static scale": {"down.input_scale": torch.ones(())},
+    "down.input_rotation, for which.*a rotation": {"down.input_rotation": zeros(32, 32, dtype=torch.int8)},
+    "a separate matrix for each": {"a.experts.0.up.weight": zeros(8, 16), "a.experts.0.up.weight_scale": zeros(8, 1)},
     "norm.bias on the meta device": {"norm.bias": torch.zeros(N, device="meta")},
     "holds no MXFP4 weight": dict.fromkeys(["up.weight", "up.weight_scale", "down.weight", "down.weight_scale"]),
 }

@@ -1,6 +1,9 @@
 """peft trains adapters on frozen MXFP4 weights."""
 
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -54,6 +57,65 @@ def test_merging_raises_and_leaves_the_weights(safe_merge):
     base = mx.quantize_model(llama())
     before = copy.deepcopy(base.state_dict())
     model = with_adapters(base, init_lora_weights=False)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="packed as MXFP4.*merging"):
         model.merge_and_unload(safe_merge=safe_merge)
     assert_same_state(model.unload().state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}]
+)
+def test_what_needs_float_weights_says_so(layout, options):
+    with pytest.raises(RuntimeError, match="packed as MXFP4.*DoRA and PiSSA"):
+        with_adapters(mx.quantize_model(llama()), **options)
+
+
+def trained(model):
+    return {name: (p.dtype, p.shape, p.device) for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("kind", ["lora", "adaption prompt"])
+def test_adapters_are_as_on_the_float_model(place, kind, dtype):
+    peft, model, tokens = library("peft"), llama(), torch.randint(96, (1, M)).to(place)
+    twin, adapted = quantised_twin(model)[1], []
+    for base in (mx.quantize_model(model), twin):
+        lora = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        config = lora if kind == "lora" else peft.AdaptionPromptConfig(adapter_len=4, adapter_layers=2)
+        adapted.append(peft.get_peft_model(base.to(place, dtype), config, autocast_adapter_dtype=False))
+    ours, theirs = adapted
+    assert trained(ours) == trained(theirs) and {entry[0] for entry in trained(ours).values()} == {dtype}
+    state = {name: torch.randn(entry[1]) / 20 for name, entry in trained(ours).items()}
+    for each in adapted:
+        each.load_state_dict(state, strict=False)
+    assert error(ours(tokens).logits, theirs(tokens).logits) < 0.03
+
+
+def test_a_model_with_adapters_compiles_whole():
+    model, tokens = with_adapters(mx.quantize_model(llama()), init_lora_weights=False), torch.randint(96, (1, M))
+    with torch.no_grad():
+        logits = torch.compile(model, fullgraph=True, backend="eager")(tokens, use_cache=False).logits
+        assert torch.equal(logits, model(tokens).logits)
+
+
+def test_num_parameters_counts_the_packed_weights(layout):
+    state, twin = quantised_twin(llama())
+    model = mx.load_quantized(llama(), state)
+    for each in (model, mx.quantize_model(llama()), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert each.num_parameters() == twin.num_parameters()
+        assert each.model.num_parameters(exclude_embeddings=True) == twin.model.num_parameters(exclude_embeddings=True)
+        assert each.num_parameters(only_trainable=True) == sum(map(torch.numel, each.parameters()))
+        assert with_adapters(each).num_parameters() == with_adapters(copy.deepcopy(twin)).num_parameters()
+
+
+def test_a_packed_model_is_freed_without_a_collection():
+    model = mx.quantize_model(llama())
+    gc.collect()
+    gc.disable()
+    try:
+        weight = weakref.ref(model.model.layers[0].self_attn.q_proj.weight)
+        assert weight() is not None
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -12,7 +12,7 @@ from ..spec import checks
 _SUFFIXES = {
     "._weight_qdata": ("._weight_scale",),  # torchao
     ".weight_packed": (".weight_scale",),  # compressed-tensors
-    ".weight": (".weight_scale", ".scale"),  # this package and Quark; DeepSeek-V4
+    ".weight": (".weight_scale", ".weight_quantizer.scale", ".scale"),  # this package and Quark; Quark; DeepSeek-V4
     "_blocks": ("_scales",),  # gpt-oss
 }
 # Tensors that only other formats put beside a weight.
@@ -21,6 +21,7 @@ _FOREIGN_SUFFIXES = {
     ".weight_scale_2": "NVFP4",
     "._weight_per_tensor_scale": "NVFP4",
     ".weight_zero_point": "an integer format",
+    ".weight_quantizer.zero_point": "an integer format",
     "._weight_zero_point": "an integer format",
     ".weight_g_idx": "an integer format",
     ".weight.absmax": "a bitsandbytes format",
@@ -96,7 +97,7 @@ def _as_plain(data_key: str, scales_key: str, data: torch.Tensor, scales: torch.
     if scales_key.endswith("_weight_scale") and data_key.endswith("_qdata") and scales.shape != expected:
         raise ValueError(
             f"{scales_key} has shape {tuple(scales.shape)}; expected {expected}. The scales look swizzled: "
-            "quantise with is_swizzled_scales=False"
+            "torchao's quantize_ writes them so, and MXTensor.to_mx with is_swizzled_scales=False does not"
         )
     try:
         checks.plain_scales(scales_key, scales.shape, expected)

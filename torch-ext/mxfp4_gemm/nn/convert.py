@@ -10,6 +10,7 @@ from torch import nn
 from ..formats.mxfp4 import ROUNDING_CARRY
 from ..ops.quantize import quantize
 from ..spec import checks
+from . import answers, record
 from .packed import PackedModule
 from .replace import find_layers, pack_layer, replace_layer
 
@@ -49,9 +50,13 @@ def quantize_model(
     for layer in layers:
         if layer.obstacle:
             warnings.warn(f"{layer.names[0]} is left unquantised: {layer.obstacle}", stacklevel=2)
+    changes = any(not layer.obstacle for layer in layers)
     while layers:
         layer = layers.pop(0)  # so that each float weight is freed as soon as it is replaced
         if not layer.obstacle:
             weights = [quantize(layer.float_weight(matrix), rounding=rounding) for matrix in layer.matrices]
             replace_layer(model, layer, pack_layer(layer, weights, quantize_input))
+    if changes:
+        record.write(model, loaded=False)
+        answers.attach(model)
     return model

@@ -32,7 +32,10 @@ class GptOssExperts(PackedModule):
     def forward(
         self, hidden_states: torch.Tensor, router_indices: torch.Tensor, routing_weights: torch.Tensor
     ) -> torch.Tensor:
-        """(..., hidden) states, with each token's experts and their weights, both (tokens, top_k)."""
+        """(..., hidden) states, with each token's experts and their weights, both (tokens, top_k).
+
+        An id that is no expert's adds nothing: expert parallelism marks another rank's choices so.
+        """
         x, dtype = operand(hidden_states)
         x = x.reshape(-1, x.shape[-1])
         if router_indices.shape[:-1] != x.shape[:1] or routing_weights.shape != router_indices.shape:
@@ -41,7 +44,10 @@ class GptOssExperts(PackedModule):
                 f"{tuple(routing_weights.shape)}; expected ({x.shape[0]}, top_k) for both, as in transformers 5"
             )
         tokens, top_k = router_indices.shape
-        experts, order = router_indices.flatten().sort(stable=True)
+        ids = router_indices.long()
+        elsewhere = (ids < 0) | (ids >= self.num_experts)
+        # Sorted last, their rows lie past the last offset, and come back as zeros.
+        experts, order = ids.masked_fill(elsewhere, self.num_experts).flatten().sort(stable=True)
         every_expert = torch.arange(self.num_experts, dtype=experts.dtype, device=experts.device)
         offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
 
@@ -52,7 +58,8 @@ class GptOssExperts(PackedModule):
 
         # Undoing the sort and then summing gives the same bits every time, which index_add_'s atomics would not.
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, self.hidden_size)
-        return (by_token * routing_weights[..., None]).sum(1).to(dtype).view(hidden_states.shape)
+        shares = routing_weights.masked_fill(elsewhere, 0)
+        return (by_token * shares[..., None]).sum(1).to(dtype).view(hidden_states.shape)
 
     def _project(self, x: torch.Tensor, slot: Slot, offsets: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         return grouped_matmul(

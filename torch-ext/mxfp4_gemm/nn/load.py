@@ -1,6 +1,7 @@
 """Loads an MXFP4 checkpoint into a model. Everything is checked and built before the model is changed."""
 
 import copy
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -12,20 +13,32 @@ from torch import nn
 from ..ops.quantize import dequantize
 from ..runtime import compat
 from ..spec import checks
-from . import checkpoints
+from . import answers, checkpoints, record, writers
 from .checkpoints import Packed
 from .convert import Model
-from .packed import PackedModule
+from .packed import PackedModule, warn_of_stale_graphs
 from .replace import Layer, find_layers, join, pack_layer, replace_layer
 
 Tensors = dict[str, torch.Tensor]
 _LISTED = 5  # keys that a message spells out
 _QUANTISED_ERROR = 0.3  # relative; MXFP4 gives about 0.12, and an unrelated tensor at least 1
+# What a key that the model lacks is for.
+_UNSUPPORTED_KEYS = {
+    r"\.[qkv]_scale$": "a quantised KV cache",
+    r"\.(input|output)_(scale|quantizer\.scale)$": "a static scale for activations",
+    r"(_rotation|_(input|output)\.weight)$": "a rotation",
+    r"\.experts\.\d+\.": "a separate matrix for each expert",
+}
 
 
 def _listing(keys: Collection[str]) -> str:
     more = f" and {len(keys) - _LISTED} more" * (len(keys) > _LISTED)
     return ", ".join(list(keys)[:_LISTED]) + more
+
+
+def _purpose(key: str) -> str:
+    purposes = (purpose for pattern, purpose in _UNSUPPORTED_KEYS.items() if re.search(pattern, key))
+    return next((f". That looks like {purpose}, which is not supported" for purpose in purposes), "")
 
 
 def _check_shape(weight: Packed, expected: tuple[int, ...], given: Mapping[str, Any]) -> None:
@@ -68,7 +81,9 @@ def _match(
     for name, weight in weights.items():
         key = name if name in parameters else join(name, "weight")
         if key not in parameters:
-            raise ValueError(f"state_dict has {weight.data_key}, but the model has no layer {name!r} to take it")
+            raise ValueError(
+                f"state_dict has {weight.data_key}, but the model has no layer {name!r} to take it{_purpose(key)}"
+            )
         _check_shape(weight, tuple(parameters[key].shape), given)
         expand(key, weight, parameters[key], False, "it is not a linear layer")
     return packable, expanded, notes
@@ -99,7 +114,9 @@ def _agree(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
 def _complete(model: nn.Module, state: dict[str, Any], given: dict[str, Any], expanded: Tensors) -> dict[str, Any]:
     """A checked value for each key of `state`. Of tied tensors a checkpoint need hold only one."""
     if unexpected := [key for key in (*given, *expanded) if key not in state]:
-        raise ValueError(f"state_dict has {_listing(unexpected)}, for which the model has no place")
+        raise ValueError(
+            f"state_dict has {_listing(unexpected)}, for which the model has no place{_purpose(unexpected[0])}"
+        )
     tied = defaultdict(list)
     for key, tensor in state.items():
         tied[id(tensor) if isinstance(tensor, torch.Tensor) else key].append(key)
@@ -188,7 +205,8 @@ def load_quantized(model: Model, state_dict: Mapping[str, Any], *, quantize_inpu
 
     Tensors take the model's dtypes and devices; where the model is on the meta device, they stay on their own. A
     tensor that is missing, unexpected, misshapen or in another quantised format is an error that names it, and
-    leaves the model untouched. Returns `model`.
+    leaves the model untouched. So is a rotation or the like in a transformers model's config; where that has other
+    activations, there is a warning. Layers that are packed already keep their addresses. Returns `model`.
     """
     checks.flag("quantize_input", quantize_input)
     layers = find_layers(model)
@@ -200,18 +218,27 @@ def load_quantized(model: Model, state_dict: Mapping[str, Any], *, quantize_inpu
     if not weights:
         raise ValueError("state_dict holds no MXFP4 weight. For a float one, call load_state_dict, then quantize_model")
 
+    differences = writers.check(record.stated(model), quantize_input)
     packable, expanded, notes = _match(model, layers, weights, state_dict)
     state = _float_state(model, [layer for layer, _ in packable])
     taken = {key for weight in weights.values() for key in (weight.data_key, weight.scales_key)}
     values = _complete(model, state, {key: value for key, value in state_dict.items() if key not in taken}, expanded)
     places = _materialize(model, state, values, next(iter(weights.values())).data.device)
-    for note in notes:
+    for note in (*differences, *notes):
         warnings.warn(note, stacklevel=2)
     packed = {layer.module: _pack(layer, found, quantize_input) for layer, found in packable}
 
+    stale = []
     for layer, _ in packable:
-        replace_layer(model, layer, packed[layer.module])
+        if not isinstance(layer.module, PackedModule):
+            replace_layer(model, layer, packed[layer.module])
+        elif layer.module._take(packed.pop(layer.module)):
+            stale.append(layer.names[0])
     for module, name, tensor in places:
         setattr(packed.get(module, module), name, tensor)
     model.load_state_dict(values, strict=False)
+    record.write(model, loaded=True, exact=not differences and not notes)
+    answers.attach(model)
+    if stale:
+        warn_of_stale_graphs(_listing(stale), stacklevel=2)
     return model

@@ -5,7 +5,8 @@ parameters. Whatever leaves the module or enters it (a state dict, a pickle, a m
 """
 
 import copy
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -38,35 +39,67 @@ def operand(x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
     return x.bfloat16() if x.dtype == torch.float32 else x, x.dtype
 
 
+def lay_out(data: torch.Tensor, scales: torch.Tensor) -> Weight:
+    """Takes over plain uint8 tensors, and copies them only where their device wants another layout."""
+    if not data.is_meta and data.device == scales.device and backends.layout_for(data.device) is not PLAIN:
+        return prepare_weight(data, scales)
+    return assemble(data.contiguous(), scales.contiguous(), WeightInfo(n=data.shape[-2], k=2 * data.shape[-1]))
+
+
+def warn_of_stale_graphs(name: str, stacklevel: int) -> None:
+    warnings.warn(
+        f"the new weights of {name or 'this layer'} need other kernels or addresses than the old ones: a CUDA graph "
+        "that was captured with those must be captured again",
+        stacklevel=stacklevel + 1,
+    )
+
+
 class PackedModule(nn.Module):
     _slots: ClassVar[tuple[Slot, ...]]
+    _unfilled: frozenset[str] = frozenset()  # buffers that `to_empty` made, and that nothing has been loaded into
 
     def __init__(self, quantize_input: bool) -> None:
         nn.Module.__init__(self)  # not super(): Linear's other base would allocate a float weight
         self.quantize_input = checks.flag("quantize_input", quantize_input)
-        self._infos: dict[str, tuple[WeightInfo, WeightInfo]] = {}  # for weight-only, and for W4A4
-
-    def _info(self, slot: Slot) -> WeightInfo:
-        return self._infos[slot.data][1 if self.quantize_input else 0]
+        self._infos: dict[str, WeightInfo] = {}
 
     def _weight(self, slot: Slot) -> Weight:
-        return assemble(getattr(self, slot.data), getattr(self, slot.scales), self._info(slot))
+        buffers: dict[str, Any] = self._buffers
+        return assemble(buffers[slot.data], buffers[slot.scales], self._infos[slot.data])
 
     def _hold(self, slot: Slot, weight: Weight) -> None:
         self._buffers[slot.data], self._buffers[slot.scales] = weight._data, weight._scales
-        # torch.compile specialises on the info. Without those of the FP8 routes, equal layers share their code.
-        self._infos[slot.data] = (
-            weight._info._replace(fits_e5m2=0, fits_e4m3=0, shares_scale=0, largest_row_scale=0),
-            weight._info,
-        )
+        self._infos[slot.data] = weight._info
 
     def _hold_plain(self, slot: Slot, data: torch.Tensor, scales: torch.Tensor) -> None:
-        """Takes over plain uint8 tensors, and copies them only where their device wants another layout."""
-        if not data.is_meta and data.device == scales.device and backends.layout_for(data.device) is not PLAIN:
-            self._hold(slot, prepare_weight(data, scales))
+        self._hold(slot, lay_out(data, scales))
+
+    def _refill(self, slot: Slot, new: Weight, *, assign: bool = False, absent: Collection[str] = ()) -> bool:
+        """Replaces a weight, and tells whether a graph that was captured with the old one is now wrong.
+
+        Even then it writes to the old addresses, so that such a graph reads no freed memory. `absent` names buffers
+        whose values in `new` are only the old ones.
+        """
+        old, names = self._weight(slot), {slot.data, slot.scales}
+        first = old._data.is_meta or bool(names & self._unfilled)
+        self._unfilled -= names.difference(absent)
+        pairs = (old._data, new._data), (old._scales, new._scales)
+        moves = assign or any(a.shape != b.shape or a.device != b.device for a, b in pairs)
+        if moves:
+            self._hold(slot, new)
         else:
-            info = WeightInfo(n=data.shape[-2], k=2 * data.shape[-1])
-            self._hold(slot, assemble(data.contiguous(), scales.contiguous(), info))
+            for buffer, values in pairs:
+                with torch.inference_mode(buffer.is_inference()):
+                    buffer.copy_(values)
+            self._infos[slot.data] = new._info
+        return not first and (new._info != old._info or (moves and old._data.is_cuda))
+
+    def _take(self, other: "PackedModule") -> bool:
+        """`_refill` with all the weights of `other`, and its mode."""
+        data = self._weight(self._slots[0])._data
+        switched = self.quantize_input != other.quantize_input and data.is_cuda and not self._unfilled
+        self.quantize_input = other.quantize_input
+        return any([switched, *(self._refill(slot, other._weight(slot)) for slot in self._slots)])
 
     def _plain(self, slot: Slot) -> Pair:
         """The buffers themselves where they are plain, and copies elsewhere."""
@@ -77,10 +110,10 @@ class PackedModule(nn.Module):
         data, scales = self._plain(slot)
         return {slot.data: data.view(*scales.shape, BLOCK_BYTES) if slot.blocks else data, slot.scales: scales}
 
-    def _restore(self, slot: Slot) -> None:
-        """Prepares buffers that are as `_stored` gives them."""
-        data, scales = getattr(self, slot.data), getattr(self, slot.scales)
-        self._hold_plain(slot, data.flatten(-2) if slot.blocks else data, scales)
+    @staticmethod
+    def _restored(slot: Slot, stored: dict[str, Any]) -> Weight:
+        """From tensors that are as `_stored` gives them."""
+        return lay_out(stored[slot.data].flatten(-2) if slot.blocks else stored[slot.data], stored[slot.scales])
 
     @contextmanager
     def _showing(self, buffers: dict[str, Any]) -> Iterator[None]:
@@ -103,6 +136,8 @@ class PackedModule(nn.Module):
                 # Only to_empty gets this far from the meta device.
                 moved = (torch.zeros_like(p, device=probe.device) if p.is_meta else p.to(probe.device) for p in plain)
                 self._hold_plain(slot, *moved)
+                if weight._data.is_meta:
+                    self._unfilled |= {slot.data, slot.scales}
             if probe.device != weight.device or probe.dtype != torch.uint8:
                 hidden |= {slot.data: None, slot.scales: None}
         with self._showing(hidden):
@@ -144,14 +179,11 @@ class PackedModule(nn.Module):
             loaded = {name: self._buffers[name] for name in drafts}
         if len(error_msgs) > errors:
             return
-        for slot in given:
-            old, info = self._weight(slot), self._infos[slot.data]
-            self._buffers.update({name: loaded[name] for name in (slot.data, slot.scales)})
-            self._restore(slot)
-            if info == self._infos[slot.data] and not local_metadata.get("assign_to_params_buffers"):
-                # The same kernels serve the new weights, so at the old addresses a captured graph stays right.
-                for name, buffer in ((slot.data, old._data), (slot.scales, old._scales)):
-                    self._buffers[name] = buffer.copy_(getattr(self, name))
+        assign = bool(local_metadata.get("assign_to_params_buffers"))
+        absent = [name for name in drafts if prefix + name not in state_dict]
+        stale = [self._refill(slot, self._restored(slot, loaded), assign=assign, absent=absent) for slot in given]
+        if any(stale):
+            warn_of_stale_graphs(prefix.removesuffix("."), stacklevel=1)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -162,7 +194,7 @@ class PackedModule(nn.Module):
         # Version 1.0 stored its empty `_infos` as `_facts`.
         super().__setstate__({name: value for name, value in state.items() if name != "_facts"} | {"_infos": {}})
         for slot in self._slots:
-            self._restore(slot)
+            self._hold(slot, self._restored(slot, self._buffers))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedModule":
         """Copies the buffers as they lie. A copy by way of `__getstate__` would hold each weight three times."""

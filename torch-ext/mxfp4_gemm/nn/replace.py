@@ -123,7 +123,8 @@ def pack_layer(layer: Layer, weights: Sequence[Pair], quantize_input: bool) -> P
     if layer.matrices == PROJECTIONS:
         packed = GptOssExperts(layer.module, weights[0], weights[1], quantize_input)
     else:
-        packed = Linear._from_plain(*weights[0], layer.module.bias, quantize_input)
+        dtype = layer.module._dtype if isinstance(layer.module, Linear) else layer.module.weight.dtype
+        packed = Linear._from_plain(*weights[0], layer.module.bias, quantize_input, dtype)
     compat.copy_hooks(layer.module, packed)
     return packed.train(layer.module.training)
 

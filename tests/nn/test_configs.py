@@ -1,0 +1,214 @@
+"""A writer's config is heeded, and what a packed model saves is true to its own.
+
+writers/ has a tiny random Llama as llm-compressor 0.15 wrote it, with that tool's weight-only and W4A4 logits, and the
+`quantization_config`s that llm-compressor, Quark 0.13, auto-round 0.16 and torchao 0.18 wrote for the same model.
+"""
+
+import copy
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import mxfp4_gemm as mx
+import oracle
+from model_kit import M, assert_same_state, error, library, llama
+from test_gpt_oss import checkpoint, gpt_oss
+
+FOLDER = Path(__file__).parent / "writers"
+CONFIGS = json.loads((FOLDER / "quantization_configs.json").read_text())
+GROUP, TRANSFORM = "config_groups/group_0", "transform_config/config_groups/v/apply/0/location"
+QUARK_W4A4 = CONFIGS["quark-a16"]["global_quant_config"] | {
+    "input_tensors": CONFIGS["quark-a16"]["global_quant_config"]["weight"] | {"is_dynamic": True}
+}
+
+
+def changed(name, changes):
+    config = copy.deepcopy(CONFIGS[name])
+    for path, value in changes.items():
+        node, (*parents, last) = config, path.split("/")
+        for key in parents:
+            node = node[int(key) if isinstance(node, list) else key]
+        node[last] = copy.deepcopy(value)
+    return config
+
+
+def tensors(folder=FOLDER):
+    return library("safetensors.torch").load_file(folder / "model.safetensors")
+
+
+def built(folder=FOLDER, quantization_config=None, kind="AutoModelForCausalLM"):
+    transformers = library("transformers")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if quantization_config:
+        config.quantization_config = quantization_config
+    return getattr(transformers, kind).from_config(config, dtype=torch.bfloat16).eval()
+
+
+def load_quietly(model, state, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return mx.load_quantized(model, state, **options)
+
+
+@pytest.mark.parametrize(("name", "quantize_input"), [("llmcompressor-a16", False), ("llmcompressor-w4a4", True)])
+def test_the_writers_logits_before_and_after_a_save(name, quantize_input, tmp_path):
+    expected = torch.load(FOLDER / "expected.pt")[name]
+    model = load_quietly(built(FOLDER, CONFIGS[name]), tensors(), quantize_input=quantize_input)
+    model.save_pretrained(tmp_path)
+    again = load_quietly(built(tmp_path), tensors(tmp_path), quantize_input=quantize_input)
+    for each in (model, again):
+        assert error(each(expected["input_ids"]).logits, expected["logits"]) < 0.04
+    with pytest.warns(UserWarning, match=f"Pass quantize_input={quantize_input}"):
+        mx.load_quantized(built(tmp_path), tensors(tmp_path), quantize_input=not quantize_input)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        library("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("autoround-had", {}, "hadamard rotation"),
+        ("autoround-w4a4", {"extra_config": {"a": {"rotation_config": {"block_size": 32}}}}, "rotation"),
+        ("autoround-w4a4", {"spinquant_config": {"r1": True}}, "spinquant_config"),
+        ("llmcompressor-quip-v32", {}, "rotation at 'input'"),
+        ("llmcompressor-quip-v32", {TRANSFORM: "output"}, "rotation at 'output'"),
+        ("llmcompressor-a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask sparsity"),
+        ("llmcompressor-a16", {"version": "0.13.0"}, "0.13.0, which stored each scale 2 too low"),
+        ("llmcompressor-a16", {"config_groups": [1]}, "is not laid out as"),
+        ("llmcompressor-a16", {"quant_method": "new", "hadamard_group_size": 32}, "hadamard_group_size"),
+        ("quark-rot", {}, "online rotation"),
+        ("quark-rot", {"algo_config/0/online_r1_rotation": False, "algo_config/0/r4": True}, "online rotation"),
+        ("quark-a16", {"algo_config": [{"name": "svdquant"}]}, "svdquant"),
+    ],
+)
+def test_what_would_give_garbage_is_refused(name, changes, message):
+    model = built(FOLDER, changed(name, changes))
+    modules, before = list(model.modules()), copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=message):
+        mx.load_quantized(model, tensors())
+    assert list(model.modules()) == modules and model.config.quantization_config == changed(name, changes)
+    assert_same_state(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "quantize_input", "message"),
+    [
+        ("llmcompressor-a16", {}, True, "are unquantised, but.*quantize_input=False"),
+        ("llmcompressor-w4a4", {}, False, "'even' rounding, but.*quantize_input=True"),
+        ("llmcompressor-w4a8", {}, False, "8-bit float"),
+        ("llmcompressor-kv", {}, False, "kv_cache_scheme"),
+        ("llmcompressor-a16", {f"{GROUP}/output_activations": {"num_bits": 8}}, False, "output_activations"),
+        ("llmcompressor-a16", {"version": "0.13.1.a20260105"}, False, "may have stored each scale 2 too low"),
+        ("llmcompressor-a16", {"quant_method": "new"}, False, "unknown quant_method 'new'"),
+        ("autoround-w4a4", {}, True, "'floor' rounding, but"),
+        ("autoround-w4a4", {"act_data_type": "mx_fp_rceil"}, True, "'rceil' rounding, but"),
+        ("torchao-w4a4", {}, True, "'rceil' rounding, but"),
+        ("quark-w4fp8", {}, False, "fp8_e4m3"),
+        ("quark-a16", {"layer_quant_config": {"*.up_proj": QUARK_W4A4}}, True, "rounding or unquantised, but"),
+    ],
+)
+def test_what_would_differ_is_warned_of(name, changes, quantize_input, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        mx.load_quantized(built(FOLDER, changed(name, changes)), tensors(), quantize_input=quantize_input)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "quantize_input"),
+    [
+        ("quark-a16", {"global_quant_config": QUARK_W4A4, "algo_config": [{"name": "awq"}]}, True),
+        ("quark-rot", {"algo_config/0/online_r1_rotation": False}, False),
+        ("llmcompressor-quip-v32", {TRANSFORM: "weight_output"}, False),
+        ("llmcompressor-a16", {"sparsity_config": {"format": "dense"}, "version": "0.14.0"}, False),
+        ("autoround-had", {"act_bits": 16, "rotation_config/allow_online_rotation": False}, False),
+    ],
+)
+def test_what_is_folded_into_the_weights_loads(name, changes, quantize_input):
+    load_quietly(built(FOLDER, changed(name, changes)), tensors(), quantize_input=quantize_input)
+
+
+def test_the_config_of_a_part_is_read():
+    with pytest.raises(ValueError, match="rotation"):
+        state = {f"0.{key}": value for key, value in tensors().items()}
+        mx.load_quantized(torch.nn.Sequential(built(FOLDER, CONFIGS["autoround-had"])), state)
+
+
+def test_a_config_that_models_share_still_speaks_for_its_writer():
+    first = built(FOLDER, CONFIGS["llmcompressor-w4a4"])
+    with pytest.warns(UserWarning, match="quantize_input=True"):
+        mx.load_quantized(first, tensors())
+    load_quietly(type(first)(first.config), tensors(), quantize_input=True)
+
+
+def test_quarks_config_is_kept_only_while_it_is_true():
+    model = load_quietly(built(FOLDER, CONFIGS["quark-a16"]), tensors())
+    assert model.config.quantization_config == CONFIGS["quark-a16"]
+    assert mx.quantize_model(model, skip=()).config.quantization_config["quant_method"] == "mxfp4-gemm"
+
+
+def test_a_save_keeps_the_rotation_that_hooks_may_have_applied(tmp_path):
+    mx.quantize_model(built(FOLDER, CONFIGS["autoround-had"])).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="hadamard rotation"):
+        mx.load_quantized(built(tmp_path), tensors(tmp_path))
+
+
+def test_a_model_that_stays_float_keeps_its_config():
+    assert not hasattr(mx.quantize_model(llama(), skip="*").config, "quantization_config")
+
+
+@pytest.mark.parametrize("start", ["loaded", "quantised"])
+def test_transformers_opens_experts_in_the_published_format(start, tmp_path):
+    library("accelerate")
+    transformers, model = library("transformers"), gpt_oss()
+    if start == "loaded":
+        mx.load_quantized(model, checkpoint())
+    else:
+        mx.quantize_model(model, skip=("lm_head", "self_attn"))
+    model.save_pretrained(tmp_path)
+    assert_same_state(load_quietly(built(tmp_path), tensors(tmp_path)).state_dict(), model.state_dict())
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "device_map": "cpu"}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).state_dict()
+    for name, pair in mx.read_weights(model.state_dict()).items():
+        assert torch.equal(theirs[name].double().mT, oracle.dequantize(*pair))
+
+
+@pytest.mark.parametrize(
+    ("skip", "quantize_input", "message"),
+    [
+        (("lm_head",), False, "mismatch"),
+        (("lm_head", "self_attn"), True, "quant_method"),
+        (("lm_head", "self_attn", "*.layers.1"), False, "quant_method"),
+    ],
+)
+def test_transformers_refuses_other_packed_experts(skip, quantize_input, message, tmp_path):
+    model = mx.quantize_model(gpt_oss(), skip=skip, quantize_input=quantize_input)
+    model.save_pretrained(tmp_path)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        library("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+    again = load_quietly(built(tmp_path), tensors(tmp_path), quantize_input=quantize_input)
+    assert_same_state(again.state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*left unquantised")
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "llava"])
+def test_a_model_whose_keys_transformers_renames_loads_again(family, tmp_path):
+    transformers, kind = library("transformers"), "AutoModelForCausalLM"
+    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+    options = sizes | dict(num_key_value_heads=2, vocab_size=96)
+    if family == "llava":
+        vision = sizes | dict(model_type="clip_vision_model", image_size=28, patch_size=14)
+        kind, options = "AutoModelForImageTextToText", dict(text_config=options, vision_config=vision)
+    elif family == "qwen3_moe":
+        options |= dict(moe_intermediate_size=32, num_experts=8)
+    elif family == "deepseek_v3":
+        options |= dict(moe_intermediate_size=32, n_routed_experts=16, first_k_dense_replace=0, q_lora_rank=32)
+    config = transformers.AutoConfig.for_model(family, **options)
+    model = mx.quantize_model(getattr(transformers, kind).from_config(config, dtype=torch.bfloat16).eval())
+    model.save_pretrained(tmp_path)
+    again, tokens = mx.load_quantized(built(tmp_path, kind=kind), tensors(tmp_path)), torch.randint(96, (1, M))
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        getattr(transformers, kind).from_pretrained(tmp_path)

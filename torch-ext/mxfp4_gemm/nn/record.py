@@ -1,0 +1,65 @@
+"""Keeps a transformers model's config true of its packed layers, as `save_pretrained` writes it beside them."""
+
+from typing import Any
+
+from torch import nn
+
+from . import writers
+from .experts import GptOssExperts
+from .linear import Linear
+from .packed import PackedModule
+
+
+class Record(dict[str, Any]):
+    """Our `quantization_config`. Models may share a config, so it remembers the writer's, which is not saved."""
+
+    replaced: Any = None
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    """Outermost first. A composite model has one for each part too."""
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "save_pretrained")}.values())
+
+
+def _stated(config: Any) -> Any:
+    stated = getattr(config, "quantization_config", None)
+    return getattr(stated, "replaced", None) or stated
+
+
+def stated(model: nn.Module) -> list[Any]:
+    """Each `quantization_config` that `model` was built with."""
+    return [each for config in _configs(model) if (each := _stated(config))]
+
+
+def _entries(config: Any, packed: list[PackedModule]) -> dict[str, Any]:
+    """With these, `from_pretrained` gives the same model or raises."""
+    modes, old = {module.quantize_input for module in packed}, _stated(config)
+    # Hooks may have been doing these for a float model. They are not saved.
+    steps = [finding.step for finding in writers.read(old) if finding.step] if old else []
+    entries = {"quantize_input": next(iter(modes)) if len(modes) == 1 else None} | ({"steps": steps} if steps else {})
+    if any(isinstance(module, Linear) for module in packed):
+        # transformers passes over a method that it doesn't know, and then refuses the weights' shapes.
+        return {"quant_method": writers.OUR_METHOD, **entries}
+    experts = sum(isinstance(module, GptOssExperts) for module in packed)
+    if experts == getattr(config, "num_hidden_layers", None) and modes == {False} and not steps:
+        published = isinstance(old, dict) and old.get("quant_method") == writers.GPT_OSS_METHOD
+        return old if published else {"quant_method": writers.GPT_OSS_METHOD}
+    # It would draw random experts for keys that it doesn't know. Only a config without a method stops it.
+    return {"packed_by": writers.OUR_METHOD, **entries}
+
+
+def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
+    """`loaded`: the weights are a checkpoint's. `exact`: they also lie and run just as its config says."""
+    packed = [module for module in model.modules() if isinstance(module, PackedModule)]
+    for place, config in enumerate(_configs(model) if packed else ()):
+        old = _stated(config)
+        if exact and old and writers.method_of(old) == writers.QUARK_METHOD:
+            config.quantization_config = old  # Quark's names are ours
+        elif old or not place:
+            config.quantization_config = Record(_entries(config, packed))
+            config.quantization_config.replaced = old if loaded and not isinstance(old, Record) else None
+    for module in model.modules() if packed else ():
+        if hasattr(module, "save_pretrained"):
+            # Otherwise transformers saves some models under older keys, for which `load_quantized` has no place.
+            vars(module)["_weight_conversions"] = []
