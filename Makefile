@@ -1,7 +1,7 @@
 # Every target sets up what it needs in $(VENV), using the torch of `python3` where there is one.
 #   PYTHON=path   use this interpreter as it is, and install nothing
 #   PINNED=1      install the pinned torch and Triton even where `python3` has its own
-#   ARGS=...      options for the command that `test`, `bench` or `tune` runs
+#   ARGS=...      options for the command that `test`, `memcheck`, `bench` or `tune` runs
 
 VENV := .venv-make
 
@@ -13,8 +13,10 @@ SETUP := @:
 endif
 
 PARALLEL = $$($(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8)
+# Without torch's caching allocator each tensor is an allocation of its own, so an access just past it is reported.
+MEMCHECK = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1
 
-.PHONY: demo test lint bench tune validate
+.PHONY: demo test memcheck lint bench tune validate
 .NOTPARALLEL:
 
 demo:
@@ -24,6 +26,10 @@ demo:
 test:
 	$(SETUP) test
 	$(PYTHON) -m pytest $(PARALLEL) $(ARGS)
+
+memcheck:
+	$(SETUP) test
+	$(MEMCHECK) $(PYTHON) -m pytest tests/ops tests/backends/hopper -k "(odd_ or every_tile) and not cpu" $(ARGS)
 
 lint:
 	$(SETUP) demo bench lint

@@ -16,7 +16,7 @@ import triton.language as tl
 from mxfp4_gemm.formats import mxfp4
 from workload import ExpertWorkload, Workload
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]
 Maker = Callable[[], Call]
 
 
@@ -26,6 +26,8 @@ class Contender(NamedTuple):
     w4a4: bool | None  # None when it computes no product
     tolerance: float | None = None  # on the relative error; None holds every element to the package's accuracy
     needs_shuffle: bool = False
+    variants: tuple[dict[str, Any], ...] = ({},)  # keywords for its call. It gets the best time of them
+    back_to_back: bool = False  # even in a suite that puts a plain kernel before each call
 
 
 @triton.jit
@@ -126,14 +128,21 @@ def ours(package: ModuleType, every_function: bool) -> list[Contender]:
     return found
 
 
+def raw_pair(package: ModuleType) -> list[Contender]:
+    """`gemm_a16wfp4` and the first peer, each called back to back, as aiter's users time them."""
+    pair = [*others(experts=False)[2:3], *(each for each in ours(package, True) if each.name == "gemm_a16wfp4")]
+    return [each._replace(name=f"{each.name}, back to back", back_to_back=True) for each in pair]
+
+
 def others(experts: bool) -> list[Contender]:
     """The floor, the vendor's bf16 GEMM, and the peers that are installed."""
     dense = "torch._grouped_mm bf16" if experts else "hipBLAS bf16" if torch.version.hip else "cuBLAS bf16"
     found = [Contender("Read", _read, None), Contender(dense, _dense_experts if experts else _dense, False, 0.01)]
     if importlib.util.find_spec("humming") and not torch.version.hip:
-        found.append(Contender("Humming bf16", functools.partial(_humming, {}), False, 0.01))
+        humming = functools.partial(Contender, w4a4=False, variants=({"use_pdl": None}, {"use_pdl": True}))
+        found.append(humming("Humming bf16", functools.partial(_humming, {}), tolerance=0.01))
         # It rounds x to e4m3, so it approximates the weight-only product.
-        found.append(Contender("Humming FP8", functools.partial(_humming, {"dtype": "float8e4m3"}), False, 0.05))
+        found.append(humming("Humming FP8", functools.partial(_humming, {"dtype": "float8e4m3"}), tolerance=0.05))
     if importlib.util.find_spec("aiter") and torch.version.hip and not experts:
         found.append(Contender("aiter", _aiter, True, 0.01))
     return found

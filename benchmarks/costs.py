@@ -21,6 +21,8 @@ HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096)]
 # These share no kernel with each other, or with anything else in the run.
 FIRST_CALL_SHAPES = {"Weight-only": Shape(16, 4160, 4224), "W4A4": Shape(16, 4224, 4352)}
 GROWTH_SHAPES = [Shape(m, 8192, 8192) for m in (1, 10, 100, 1000, 10000)]
+WARMUP_SHAPE = Shape(4096, 6144, 4224)
+_NEW_ROWS = range(6, 4096, 68)  # none begins or ends a size class, so `warmup` has not met them
 _BURST = 100  # too few calls to fill the launch queue, so the host never waits for the GPU
 
 
@@ -52,6 +54,38 @@ def _first_call_seconds(call: Callable[[], Any]) -> float:
         return round(time.perf_counter() - start, 2)
 
 
+def _warmup(package: ModuleType) -> dict[str, float]:
+    """`warmup` with an empty disk cache, then the host time of the first call at each of some new values of M."""
+    work = Workload(WARMUP_SHAPE)
+    weight = package.prepare_weight(work.data, work.scales)
+    seconds = _first_call_seconds(functools.partial(package.warmup, weight, WARMUP_SHAPE.m))
+    times = []
+    for m in _NEW_ROWS:
+        x = work.x[:m]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        package.matmul(x, weight)
+        times.append((time.perf_counter() - start) * 1e6)
+    return {"seconds": seconds, "new_m_microseconds": round(statistics.median(times), 1)}
+
+
+def _layers(package: ModuleType, work: Workload) -> dict[str, Callable[[], Any]]:
+    dense = torch.nn.Linear(work.shape.k, work.shape.n, bias=False, device="cuda", dtype=torch.bfloat16)
+    packed = {f"Linear, {name}": package.Linear.from_float(dense, quantize_input=mode) for name, mode in MODES.items()}
+    return {name: functools.partial(layer, work.x) for name, layer in ({"nn.Linear": dense} | packed).items()}
+
+
+@torch.no_grad()
+def host(package: ModuleType) -> list[dict[str, Any]]:
+    rows = []
+    for shape in HOST_SHAPES:
+        work = Workload(shape)
+        dense = functools.partial(F.linear, work.x, package.dequantize(work.data, work.scales))
+        times = _host_microseconds({"F.linear": dense, **_calls(package, work), **_layers(package, work)})
+        rows.append({"shape": shape, "microseconds": times})
+    return rows
+
+
 def _scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
     call()
     gc.collect()
@@ -65,14 +99,10 @@ def measure(package: ModuleType) -> dict[str, Any]:
     first_calls = {name: _calls(package, Workload(shape))[name] for name, shape in FIRST_CALL_SHAPES.items()}
     results: dict[str, Any] = {
         "first_call_seconds": {name: _first_call_seconds(call) for name, call in first_calls.items()},
-        "host": [],
+        "warmup": _warmup(package),
+        "host": host(package),
         "growth": [],
     }
-    for shape in HOST_SHAPES:
-        work = Workload(shape)
-        dense = functools.partial(F.linear, work.x, package.dequantize(work.data, work.scales))
-        times = _host_microseconds({"F.linear": dense, **_calls(package, work)})
-        results["host"].append({"shape": shape, "microseconds": times})
     for shape in GROWTH_SHAPES:
         work = Workload(shape)
         copies = [_calls(package, work) for _ in range(timing.copies_for(work.weight_bytes))]

@@ -3,40 +3,42 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import multiprocessing
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-import cache_keys
 import contenders
 import timing
 from contenders import Contender
-from mxfp4_gemm import backends
 from workload import ExpertShape, ExpertWorkload, Shape, Workload
 
-Job = tuple[Shape | ExpertShape, bool]  # and whether every function of the package runs on it
+
+class Job(NamedTuple):
+    shape: Shape | ExpertShape
+    in_model: bool = False  # a plain kernel comes before each call
+    every_function: bool = False  # of the package
+    raw_pair: bool = False
 
 
 @functools.cache
 def load(built: Path | None) -> ModuleType:
     """The package, through `kernels` if there is a build."""
     if built is None:
-        package = importlib.import_module("mxfp4_gemm")
-    else:
-        package = importlib.import_module("kernels").get_local_kernel(built)
-    cache_keys.settle(package, backends.name_for(torch.device("cuda")))
-    return package
+        return importlib.import_module("mxfp4_gemm")
+    return importlib.import_module("kernels").get_local_kernel(built)
 
 
-def line_up(package: ModuleType, job: Job) -> tuple[list[Contender], list[Contender]]:
-    """The others, and ours."""
-    return contenders.others(isinstance(job[0], ExpertShape)), contenders.ours(package, job[1])
+def line_up(package: ModuleType, job: Job) -> tuple[list[Contender], list[Contender], list[Contender]]:
+    """The others, ours, and those that are compared only with each other."""
+    others, ours = contenders.others(isinstance(job.shape, ExpertShape)), contenders.ours(package, job.every_function)
+    return others, ours, contenders.raw_pair(package) if job.raw_pair else []
 
 
 def _workload(shape: Shape | ExpertShape) -> Workload:
@@ -44,10 +46,12 @@ def _workload(shape: Shape | ExpertShape) -> Workload:
 
 
 def _compile(built: Path | None, job: Job) -> None:
-    work, (others, ours) = _workload(job[0]), line_up(load(built), job)
-    for contender in (*others, *ours):
+    work = _workload(job.shape)
+    for contender in itertools.chain(*line_up(load(built), job)):
         with contextlib.suppress(Exception):  # it comes up again, and is reported, when the contender is timed
-            contender.setup(work)()()
+            call = contender.setup(work)()
+            for keywords in contender.variants:
+                call(**keywords)
     del work
     torch.cuda.empty_cache()
 
@@ -59,30 +63,36 @@ def compile_ahead(built: Path | None, jobs: Sequence[Job], workers: int) -> None
             print(f"Compiled {done} of {len(jobs)} shapes", end="\r" if done < len(jobs) else "\n", file=sys.stderr)
 
 
-def _microseconds(contender: Contender, work: Workload) -> float:
-    make = contender.setup(work)
-    # Copies are counted by the packed size, so the dense GEMM cycles through more memory than it needs to.
-    calls = [make() for _ in range(timing.copies_for(work.weight_bytes))]
+def _check(contender: Contender, work: Workload, y: torch.Tensor) -> None:
     if contender.w4a4 is not None:
-        y = calls[-1]()
         error = work.error(y, contender.w4a4)
         if not (work.is_right(y, contender.w4a4) if contender.tolerance is None else error < contender.tolerance):
             raise ArithmeticError(f"{contender.name} is wrong at {work.shape}: relative error {error:.1e}")
-    return round(timing.microseconds(calls), 2)
+
+
+def _microseconds(contender: Contender, work: Workload, in_model: bool) -> float:
+    make, times = contender.setup(work), []
+    # Copies are counted by the packed size, so the dense GEMM cycles through more memory than it needs to.
+    copies = [make() for _ in range(timing.copies_for(work.weight_bytes))]
+    for keywords in contender.variants:
+        calls = [functools.partial(call, **keywords) for call in copies]
+        _check(contender, work, calls[-1]())
+        times.append(timing.after_plain_kernel(calls, work.x) if in_model else timing.microseconds(calls))
+    return round(min(times), 2)
 
 
 def row(package: ModuleType, job: Job) -> dict[str, Any]:
     """A peer that fails is left out, with the reason. A failure of ours ends the run."""
-    shape, work, (others, ours) = job[0], _workload(job[0]), line_up(package, job)
+    shape, work = job.shape, _workload(job.shape)
     times: dict[str, float] = {}
     failures: dict[str, str] = {}
-    for contender in (*others, *ours):
+    for contender in itertools.chain(*line_up(package, job)):
         if contender.needs_shuffle and (shape.n % 16 or shape.k % 64):
             continue
         try:
-            times[contender.name] = _microseconds(contender, work)
+            times[contender.name] = _microseconds(contender, work, job.in_model and not contender.back_to_back)
         except Exception as error:
-            if contender in ours:
+            if contender.w4a4 is not None and contender.tolerance is None:
                 raise
             failures[contender.name] = f"{type(error).__name__}: {error}"
             print(f"{contender.name} is left out: {failures[contender.name]}", file=sys.stderr)

@@ -1,11 +1,13 @@
 """Turns the benchmark's results into Markdown tables and charts."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 Suite = dict[str, Any]  # the names in "others" and "ours", and "rows" with a "shape" and "microseconds" by name
+_ROWS = {"All": (1, math.inf), "M ≤ 32": (1, 32), "M ≥ 128": (128, math.inf)}
 _GREYS = ("#000000", "#595959", "#8c8c8c", "#bfbfbf")
 _COLOURS = ("#0b5394", "#e69138", "#6fa8dc", "#f9cb9c", "#38761d", "#93c47d")
 
@@ -30,25 +32,42 @@ def _cells(values: dict[str, float], names: Sequence[str], unit: float = 1) -> l
 
 
 def times(suite: Suite) -> str:
-    names = [*suite["others"], *suite["ours"]]
+    names = [*suite["others"], *suite["ours"], *suite.get("pair", ())]
     header = f"{'Tokens' if len(suite['rows'][0]['shape']) > 3 else 'M'}, N, K: µs per call"
     return _markdown([header, *names], [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]])
 
 
-def summary(suite: Suite) -> str:
-    def cell(name: str, peers: Sequence[str]) -> str:
-        ratios = speedups(suite, name, peers)
-        return f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f}×)" if ratios else "-"
+def _mean_and_worst(suite: Suite, name: str, peers: Sequence[str]) -> str:
+    ratios = speedups(suite, name, peers)
+    return f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f}×)" if ratios else "-"
 
+
+def by_rows(suite: Suite) -> str:
+    """The comparisons that matter most, over all shapes, over those of decoding and over those of prefill."""
+    (read, dense, *peers), (weight_only, w4a4, *_) = suite["others"], suite["ours"]
+    comparisons = {f"{weight_only} against {name}": (weight_only, [name]) for name in (*peers[:1], dense, read)}
+    if peers:
+        comparisons[f"{weight_only} against the better of {peers[0]} and {dense}"] = weight_only, [peers[0], dense]
+        comparisons[f"{w4a4} against the better of {' and '.join(peers)}"] = w4a4, peers
+        comparisons["{1}, against {0}".format(*suite["pair"])] = suite["pair"][1], suite["pair"][:1]
+    parts = [
+        suite | {"rows": [row for row in suite["rows"] if low <= row["shape"][0] <= high]}
+        for low, high in _ROWS.values()
+    ]
+    rows = [[label, *(_mean_and_worst(part, *pair) for part in parts)] for label, pair in comparisons.items()]
+    return _markdown(["Speed: geometric mean (worst)", *_ROWS], rows)
+
+
+def summary(suite: Suite) -> str:
     _, dense, *peers = suite["others"]
     columns = {name: [name] for name in (dense, *peers)} | ({"The better peer": peers} if len(peers) > 1 else {})
-    rows = [[name, *(cell(name, peers) for peers in columns.values())] for name in suite["ours"]]
+    rows = [[name, *(_mean_and_worst(suite, name, peers) for peers in columns.values())] for name in suite["ours"]]
     return _markdown(["Speed: geometric mean (worst)", *columns], rows)
 
 
 def costs(results: dict[str, Any]) -> str:
-    seconds = results["first_call_seconds"]
-    modes, host_names = list(seconds), ["F.linear", *seconds]
+    seconds, warmup = results["first_call_seconds"], results["warmup"]
+    modes, host_names = list(seconds), list(results["host"][0]["microseconds"])
     host = [[_label(row), *_cells(row["microseconds"], host_names)] for row in results["host"]]
     growth = [
         [_label(row), *_cells(row["microseconds"], modes), *_cells(row["scratch_bytes"], modes, 1e6)]
@@ -57,6 +76,7 @@ def costs(results: dict[str, Any]) -> str:
     tables = [
         _markdown(["M, N, K: µs on the host", *host_names], host),
         _markdown(["Compiling", *modes], [["First call, s", *_cells(seconds, modes)]]),
+        _markdown(["`warmup` to M = 4096, s", "Then the first call at a new M, µs"], [_cells(warmup, list(warmup))]),
         _markdown(["M, N, K", *(f"{mode}, {unit}" for unit in ("µs", "scratch MB") for mode in modes)], growth),
     ]
     return "\n".join(tables)
@@ -81,7 +101,8 @@ def _lines(axes: Any, suite: Suite, colours: dict[str, str]) -> None:
         points = [(row["shape"][0], row["microseconds"][name]) for row in suite["rows"] if name in row["microseconds"]]
         style = {"linestyle": ":"} if name == suite["others"][0] else {"marker": "o", "markersize": 3}
         axes.loglog([m for m, _ in points], [time for _, time in points], label=name, color=colour, **style)
-    counts, (_, n, k) = [row["shape"][0] for row in suite["rows"]], suite["rows"][0]["shape"]
+    counts = [m for row in suite["rows"] if (m := row["shape"][0]).bit_count() == 1]
+    _, n, k = suite["rows"][0]["shape"]
     axes.set_xticks(counts, list(map(str, counts)))
     axes.set_xticks([], minor=True)
     axes.set(xlabel=f"M, with N = {n} and K = {k}", ylabel="µs per call (lower is better)")
@@ -93,7 +114,7 @@ def chart(suite: Suite, title: str, path: Path) -> None:
 
     rows = suite["rows"]
     sweep = len(rows) > 1 and len({tuple(row["shape"][1:]) for row in rows}) == 1
-    figure = Figure(figsize=(7.5 if sweep else max(6, 1.1 * len(rows)), 4.4), layout="constrained")
+    figure = Figure(figsize=(7.5 if sweep else min(max(6, 1.1 * len(rows)), 18), 4.4), layout="constrained")
     axes = figure.subplots()
     colours = dict([*zip(suite["others"], _GREYS, strict=False), *zip(suite["ours"], _COLOURS, strict=False)])
     (_lines if sweep else _bars)(axes, suite, colours)

@@ -20,15 +20,25 @@ import build  # noqa: E402
 
 build.write_source_ops()
 
+import drawn  # noqa: E402
 import report  # noqa: E402
 import workload  # noqa: E402
 
-SUITES: dict[str, Any] = {
-    "standard": workload.SHAPES,
-    "models": workload.MODEL_SHAPES,
-    "sweep": workload.SWEEP,
-    "experts": workload.EXPERT_SHAPES,
-}
+SUITES = ("drawn", "standard", "sweep", "experts", "costs")
+
+
+def suite_jobs(name: str, arguments: argparse.Namespace) -> list[Any]:
+    from measure import Job  # needs Triton
+
+    shapes, options = {
+        "drawn": (drawn.shapes(arguments.seed), {"in_model": True, "raw_pair": True}),
+        "standard": (workload.SHAPES, {"every_function": True}),
+        "custom": (arguments.shapes, {"every_function": True}),
+        "models": (workload.MODEL_SHAPES, {}),
+        "sweep": (workload.SWEEP, {"in_model": True}),
+        "experts": (workload.EXPERT_SHAPES, {}),
+    }[name]
+    return [Job(shape, **options) for shape in shapes]
 
 
 def versions() -> dict[str, str]:
@@ -40,8 +50,9 @@ def versions() -> dict[str, str]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("shapes", nargs="*", type=workload.parse_shape, metavar="M,N,K", help="default: eleven standard shapes")
-    add("--suite", action="append", choices=[*SUITES, "costs", "all"], default=[], help="may be repeated")
+    add("shapes", nargs="*", type=workload.parse_shape, metavar="M,N,K", help="default: the suite `standard`")
+    add("--suite", action="append", choices=[*SUITES, "models", "all"], default=[], help="may be repeated")
+    add("--seed", type=int, default=0, help="draws the shapes of the suite `drawn`")
     add("--output", type=Path, default=ROOT / "benchmarks" / "results", help="the folder to write to")
     add("--name", help="the files' name (default: the GPU's, then the suites' unless they are all)")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compiler processes; each takes GPU memory")
@@ -57,10 +68,9 @@ def main() -> None:
     import measure
 
     everything = "all" in arguments.suite
-    names = [*SUITES, "costs"] if everything else arguments.suite or ([] if arguments.shapes else ["standard"])
-    suites = {name: SUITES[name] for name in names if name != "costs"}
-    if arguments.shapes:
-        suites["custom"] = arguments.shapes
+    names = list(SUITES) if everything else arguments.suite or ([] if arguments.shapes else ["standard"])
+    timed = [name for name in names if name != "costs"] + ["custom"] * bool(arguments.shapes)
+    suites = {name: suite_jobs(name, arguments) for name in timed}
     device = torch.cuda.get_device_name()
     parts = [] if everything and not arguments.shapes else sorted({*suites, *names})
     stem = arguments.output / (arguments.name or re.sub(r"\W+", "-", " ".join([device.lower(), *parts])))
@@ -71,29 +81,27 @@ def main() -> None:
     results: dict[str, Any] = {
         "device": device,
         "date": datetime.date.today().isoformat(),
+        "seed": arguments.seed,
         "versions": versions(),
         "loaded_through_kernels": built is not None,
         "own_tuning_table": bool(os.environ.get("MXFP4_GEMM_TUNING")),
     }
-    # A shape that is in two suites is timed once.
-    detailed = {shape for name in ("standard", "custom") for shape in suites.get(name, ())}
-    jobs = list({shape: (shape, shape in detailed) for shapes in suites.values() for shape in shapes}.values())
+    jobs = list(dict.fromkeys(job for own in suites.values() for job in own))  # one that is in two suites is timed once
     if arguments.jobs > 1 and len(jobs) > 1:
         measure.compile_ahead(built, jobs, arguments.jobs)
     rows: dict[Any, dict[str, Any]] = {}
-    for name, shapes in suites.items():
-        for shape in shapes:
-            if shape not in rows:
-                print(f"[{len(rows) + 1}/{len(jobs)}] {shape}", file=sys.stderr, flush=True)
-                rows[shape] = measure.row(package, (shape, shape in detailed))
-        others, ours = measure.line_up(package, (shapes[0], name in ("standard", "custom")))
-        results[name] = suite = {
-            "others": [contender.name for contender in others],
-            "ours": [contender.name for contender in ours],
-            "rows": [rows[shape] for shape in shapes],
-        }
+    for name, own in suites.items():
+        for job in own:
+            if job not in rows:
+                print(f"[{len(rows) + 1}/{len(jobs)}] {job.shape}", file=sys.stderr, flush=True)
+                rows[job] = measure.row(package, job)
+        groups = zip(("others", "ours", "pair"), measure.line_up(package, own[0]), strict=True)
+        suite: dict[str, Any] = {group: [each.name for each in members] for group, members in groups}
+        results[name] = suite = suite | {"rows": [rows[job] for job in own]}
         Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
-        print(report.times(suite), report.summary(suite), sep="\n", flush=True)
+        print(
+            report.times(suite), report.summary(suite), report.by_rows(suite) * (name == "drawn"), sep="\n", flush=True
+        )
         if importlib.util.find_spec("matplotlib"):
             report.chart(suite, device, Path(f"{stem}.{name}.png"))
     if "costs" in names:

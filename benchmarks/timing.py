@@ -10,6 +10,7 @@ import torch
 LEAST_CALLS = 16
 MOST_COPIES = 256
 MOST_REPLAYS = 100
+_SHORTER = 10  # the plain kernel alone needs a smaller budget
 
 
 def copies_for(weight_bytes: int) -> int:
@@ -21,6 +22,13 @@ def copies_for(weight_bytes: int) -> int:
 @functools.cache
 def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
+
+
+def after_plain_kernel(calls: Sequence[Callable[[], Any]], x: torch.Tensor, budget_ms: float = 200) -> float:
+    """As in a model, a torch kernel writes x before each call, so no call overlaps another. Its time is left out."""
+    write = functools.partial(torch.mul, x.clone(), 1, out=x)
+    both = microseconds([lambda call=call: (write(), call()) for call in calls], budget_ms)  # type: ignore[misc]
+    return both - microseconds([write] * len(calls), budget_ms / _SHORTER)
 
 
 def microseconds(calls: Sequence[Callable[[], Any]], budget_ms: float = 200) -> float:

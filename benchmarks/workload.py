@@ -45,7 +45,7 @@ SHAPES = [
     Shape(128, 8192, 8192),
     Shape(4096, 8192, 8192),
 ]
-# Layers of published models. None is in a table, and the heuristics' constants were fitted on others.
+# Layers of published models, which `drawn.py` has many more of.
 MODEL_SHAPES = [
     Shape(1, 14336, 4096),  # Llama-3-8B, up
     Shape(3, 5120, 2880),  # gpt-oss, q, k and v
@@ -58,7 +58,9 @@ MODEL_SHAPES = [
     Shape(1000, 7168, 16384),  # DeepSeek-V3, attention output
     Shape(2048, 5760, 2880),  # gpt-oss, one expert's gate and up
 ]
-SWEEP = [Shape(m, 8192, 8192) for m in (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)]
+# Each power of two, the row after it, where a tile has most room to spare, and a point between.
+_SWEEP_ROWS = {m for power in range(3, 12) for m in (2**power, 2**power + 1, 23 * 2**power // 16)}
+SWEEP = [Shape(m, 8192, 8192) for m in sorted({1, 4, *_SWEEP_ROWS, 4096})]
 EXPERT_SHAPES = [ExpertShape(tokens, n, 2880) for n in (5760, 2880) for tokens in (1, 16, 128, 2048)]  # gpt-oss-20b
 
 

@@ -15,7 +15,7 @@ import build
 build.write_source_ops()
 
 from mxfp4_gemm import backends  # noqa: E402
-from mxfp4_gemm.runtime import launch, prepare  # noqa: E402
+from mxfp4_gemm.runtime import compat, launch, prepare  # noqa: E402
 from mxfp4_gemm.spec.plan import Launch, Target  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
@@ -37,19 +37,24 @@ def pretend(target: Target, run: Callable[[Launch, Tensors], Any]) -> Iterator[N
             prepare.forget()
 
 
-def compile_launch(step: Launch, tensors: Tensors, arch: str) -> Any:
-    """The kernel that Triton would compile for this launch: its own binder specialises the arguments."""
+def specialize(step: Launch, tensors: Tensors, arch: str) -> tuple[GPUTarget, Any, Any, Any, Any]:
+    """All that Triton would compile this launch for: the target, options, signature, constants and attributes."""
     if arch.startswith("gfx"):
         target = GPUTarget("hip", arch, 64)
     else:
         target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     kernel, backend = step.kernel, triton.compiler.make_backend(target)
-    # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up. On Triton
-    # 3.6 both processes must also call `benchmarks/cache_keys.py` first.
+    # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up.
     extra = {"debug": False, "instrumentation_mode": triton.knobs.compilation.instrumentation_mode}
     keywords = launch.bind(step, tensors) | step.options | extra
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, signature, constants, attributes = kernel._pack_args(backend, keywords, *binder(**keywords))
+    return target, *kernel._pack_args(backend, keywords, *binder(**keywords))
+
+
+def compile_launch(step: Launch, tensors: Tensors, arch: str) -> Any:
+    """The kernel that Triton would compile for this launch."""
+    compat.settle_cache_key(kernel := step.kernel)
+    target, options, signature, constants, attributes = specialize(step, tensors, arch)
     source = triton.compiler.ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]

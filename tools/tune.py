@@ -22,8 +22,6 @@ import build  # noqa: E402
 
 build.write_source_ops()
 
-import cache_keys  # noqa: E402
-import mxfp4_gemm  # noqa: E402
 import timing  # noqa: E402
 from mxfp4_gemm import backends  # noqa: E402
 from mxfp4_gemm.backends import tuning  # noqa: E402
@@ -105,7 +103,6 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda", timer: Timer =
     except (OSError, ValueError) as error:
         parser.error(f"--output: {error}")
 
-    cache_keys.settle(mxfp4_gemm, target.backend)
     table: tuning.Table = {}
     outcomes: dict[Case, Outcome] = {}
     with contextlib.closing(Workers(arguments.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))) as workers:

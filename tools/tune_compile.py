@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-import cache_keys
-import mxfp4_gemm
 from mxfp4_gemm import backends
 from mxfp4_gemm.spec.plan import Launch, Target
 from mxfp4_gemm.spec.problem import Problem
@@ -28,7 +26,6 @@ def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
     """Compiles each launch of the config's plan, without a GPU. Returns why that failed, if it did."""
     import offline  # needs Triton
 
-    cache_keys.settle(mxfp4_gemm, target.backend)
     try:
         plan = backends.module_of(target).plan(problem, target, config)
         operands = problem.x.values, problem.x.scales, problem.w, problem.w_scales, problem.epilogue.y

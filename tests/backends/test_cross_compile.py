@@ -1,5 +1,6 @@
 """With no GPU, real plans compile for each architecture. `gfx950/` goes further, and runs its machine code."""
 
+import dataclasses
 import json
 import re
 
@@ -78,27 +79,29 @@ def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, til
     assert hopper_sass.hazards([line for line in instructions if "DEPBAR" not in line] + ["FADD R0, R24, R40"])
 
 
-@pytest.mark.parametrize("dtype, last", [(torch.bfloat16, "rescale_kernel"), (torch.float16, "narrow_x_kernel")])
-def test_the_passes_around_cublas_compile(force_config, monkeypatch, dtype, last):
-    monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments, **options: None)
+@pytest.mark.parametrize("dtype, after", [(torch.bfloat16, ["rescale", "hopper"]), (torch.float16, ["hopper"])])
+def test_the_passes_around_cublas_compile(force_config, monkeypatch, dtype, after):
+    factors = []
+    monkeypatch.setattr(torch, "_scaled_mm", lambda x, w, *given, **options: factors.extend(given))
     force_config(H100, "w4a4", "tiled", 77, 208, 8320, hopper.Config("library"))
     operands = calls.ones(77, 208, 8320)
     launches = offline.compile_call(H100, lambda: calls.multiply("w4a4", "prepared", *operands, dtype=dtype))
-    assert launches[-1][1].name == last
+    assert [kernel.name.removesuffix("_kernel") for _, kernel in launches] == ["narrow_weights", "narrow_x", *after]
+    assert [factor.numel() for factor in factors] == ([77, 208] if dtype == torch.float16 else [1, 1])
+
+
+def test_cublas_never_gets_row_factors_with_an_fp32_result():
+    """Before CUDA 12.9, torch refuses that."""
+    problem = tuning.example("w4a4", "tiled", 2048, 4096, 4096)
+    epilogue = problem.epilogue._replace(y=problem.epilogue.y._replace(dtype=torch.float32))
+    plan = hopper.plan(dataclasses.replace(problem, epilogue=epilogue), H100, hopper.Config("library"))
+    assert [buffer.shape for buffer in plan.buffers if buffer.name.endswith("factors")] == [(), ()]
 
 
 def test_tritons_compile_hooks_can_describe_a_hopper_launch():
     """They write its constants as JSON, and servers use them to report late compiles."""
     plan = plan_of(tuning.example("weight_only", "tiled", 4, 64, 128), H100)
     assert json.loads(json.dumps(plan.launches[0].arguments["SPEC"]))[:2] == [64, 128]
-
-
-@pytest.mark.parametrize("m", [385, 500, 512])
-def test_a_tail_takes_the_columns_that_the_full_waves_leave(m):
-    problem, config = tuning.example("w4a4", "tiled", m, 6100, 512), hopper.Config("fp8", 128, 256, 2, tail=True)
-    _, head, tail = hopper.plan(problem, H100, config).launches
-    assert (head.grid[0], tail.grid[0]) == (132, 120)
-    assert [(step.arguments["first_column"], step.arguments["columns"]) for step in (head, tail)] == [(0, 33), (66, 30)]
 
 
 @given(

@@ -78,17 +78,29 @@ def test_a_call_like_an_earlier_one_is_still_checked(backend):
 
 
 @pytest.mark.parametrize(
-    "dtype, quantize_input", [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, False)]
+    "dtype, quantize_input, shift",
+    [(torch.bfloat16, False, -9), (torch.bfloat16, True, -9), *((torch.float16, False, s) for s in (-9, 3, -30))],
 )
-def test_batch_invariant_rows_keep_their_bits(backend, dtype, quantize_input):
+def test_batch_invariant_rows_keep_their_bits(backend, dtype, quantize_input, shift):
     x, data, scales = calls.operands(257 if backend.name == "cpu" else 4000, 1100, 2080, dtype)
-    scales[:, ::3] -= 9  # so that sums round, and their order shows
+    scales[:, ::3] = scales[:, ::3].int() + shift  # so that sums round, and their order shows. fp16 can't span -30
     weight = mxfp4_gemm.prepare_weight(*backend.put(data, scales))
     options = {"quantize_input": quantize_input, "dtype": torch.float32, "batch_invariant": True}
     alone = mxfp4_gemm.matmul(backend.put(x[-1:]), weight, **options)
     oracle.assert_close(alone, *oracle.product(x[-1:], data, scales, quantize_input))
-    for m in (33, 257, 1000, len(x)):
+    for m in (33, 257, 600, 1000, len(x)):
         assert torch.equal(mxfp4_gemm.matmul(backend.put(x[-m:]), weight, **options)[-1:], alone)
+
+
+@both_modes
+def test_the_longest_sum_of_one_sign_keeps_its_accuracy(backend, quantize_input):
+    x, data, scales = calls.operands(3, 64, 65536)
+    x, data = x.abs(), data & 0x77
+    weight = mxfp4_gemm.prepare_weight(*backend.put(data, scales))
+    y = mxfp4_gemm.matmul(
+        backend.put(x), weight, quantize_input=quantize_input, dtype=torch.float32, batch_invariant=True
+    )
+    oracle.assert_close(y, *oracle.product(x, data, scales, quantize_input))
 
 
 @pytest.mark.parametrize("stacked, quantize_input", [(False, False), (False, True), (True, False)])

@@ -57,7 +57,7 @@ def test_a_folder_of_the_users_is_never_cleared(tmp_path):
 
 
 @needs_program("make")
-@pytest.mark.parametrize("target", ["demo", "test", "lint", "bench", "tune", "validate"])
+@pytest.mark.parametrize("target", ["demo", "test", "memcheck", "lint", "bench", "tune", "validate"])
 def test_a_target_sets_itself_up_unless_it_is_given_a_python(target):
     def commands(python):
         return run("make", "--dry-run", target, f"PYTHON={python}", "PINNED=", cwd=build.ROOT).stdout
@@ -65,7 +65,7 @@ def test_a_target_sets_itself_up_unless_it_is_given_a_python(target):
     setup, first, *_ = commands("").splitlines()
     _, _, folder, *groups = setup.split()
     assert setup.startswith("python3 tools/environment.py") and set(groups) <= environment.GROUPS.keys()
-    assert first.startswith(f"{folder}/bin/python ")
+    assert f"{folder}/bin/python " in first
 
     given = commands("/given/python")
     assert "/given/python " in given and "environment.py" not in given and folder not in given

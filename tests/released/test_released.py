@@ -129,5 +129,8 @@ def test_each_entry_of_a_tuning_table_serves(entry):
     problem = tuning.example(*(entry[name] for name in ("mode", "layout", "m", "n", "k")))
     target = backends.target_of(entry["arch"], 132)
     config = tuning.find(tuning.read(HERE / "tuning.json"), problem, target)
-    assert entry["config"].items() <= config._asdict().items()
+    stored = dict(entry["config"])
+    if stored.pop("tail", False):  # the last wave's tiles are still halved, now along K
+        stored["splits"] = 2
+    assert stored.items() <= config._asdict().items()
     assert backends.module_of(target).why_illegal(config, problem, target) is None

@@ -65,7 +65,7 @@ def test_the_cpu_works_in_chunks():
 )
 def test_scratch_is_bounded_whatever_the_weight(gpu, m, n, k, dtype, quantize_input):
     x, data, scales = calls.operands(64, 64, k, dtype)
-    scales += 2  # too large for the weights to be fp16
+    scales[:, 0] -= 0 if quantize_input else 30  # too wide for the weights to be fp16
     weight = mxfp4_gemm.prepare_weight(*(part.repeat(n // 64, 1) for part in gpu.put(data, scales)))
     tall, out = gpu.put(x).repeat(m // 64, 1), torch.empty(m, n, dtype=dtype, device=gpu.device)
     torch.cuda.reset_peak_memory_stats()

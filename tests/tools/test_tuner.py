@@ -138,8 +138,9 @@ def test_the_heuristic_competes_and_an_illegal_candidate_does_not(gpu, capsys):
     assert "4 configs, 0 rejected" in capsys.readouterr().out
 
 
-def test_the_shipped_config_competes(gpu, monkeypatch):
-    monkeypatch.setattr(tuning, "shipped", lambda backend: {KEY: {4: FAST}})
+def test_the_shipped_config_competes(gpu, monkeypatch, tmp_path):
+    (shipped := tmp_path / "shipped.json").write_text(tuning.dumps({KEY: {4: FAST}}))
+    monkeypatch.setattr(tuning, "shipped_path", lambda backend: shipped)
     assert gpu.tune("3,40,256", "--limit", "2") == {KEY: {4: FAST}}
     assert set(gpu.ran) == {FAST, DEFAULT}
 
@@ -233,7 +234,7 @@ def test_each_case_makes_the_problem_that_it_is_tuned_as(monkeypatch, arch, shap
 
     monkeypatch.setattr(backends.module_of(target), "plan", record)
     with offline.pretend(target, None):
-        cases = [tune_cases.Case(shape, *form) for form in itertools.product(tune.MODES, tuning.LAYOUTS)]
+        cases = [tune_cases.Case(shape, *form) for form in itertools.product(tune.MODES, tune.LAYOUTS)]
         cases = [case for case in cases if case.is_reachable(CPU)]
         assert {case[1:] for case in cases} == forms
         for case in cases:

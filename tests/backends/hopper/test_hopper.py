@@ -1,11 +1,14 @@
 """Every route and tile that Hopper's heuristic can choose, on the GPU."""
 
+import functools
+
 import pytest
 import torch
 
 import calls
 import mxfp4_gemm
 import oracle
+from backend_fixtures import plan_of
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 
@@ -63,14 +66,59 @@ def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
     assert not hopper_sass.hazards(hopper_sass.disassemble(compiled))
 
 
-@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.groups == 2], ids=lambda tile: str(tile[:2]))
-@pytest.mark.parametrize("spare_columns", [0, 150])
-def test_odd_shapes_with_a_tail(hopper, run, launches, tile, spare_columns):
-    """Two rows of tiles fill one wave, and the spare columns are the tail."""
-    n = backends.target_for(hopper.device).units // 2 * 128 + spare_columns
-    config, mode = Config(*tile[:4], tail=True), "w4a4" if tile.route == "fp8" else "weight_only"
-    run(config, mode, "prepared", *calls.operands(tile.block_m + 3, n, 1056))
-    assert launches[-1][0].grid[0] == (6 if spare_columns else 0)
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
+def test_odd_shapes_under_every_deal(hopper, force_config, tile):
+    """One kernel serves them all. x repeats after a count of rows that no tile divides."""
+    mode, target = "w4a4" if tile.route == "fp8" else "weight_only", backends.target_for(hopper.device)
+    n, k, period = 3 * 64 * tile.groups - 9, 17 * tile.block_k - 32, 61
+    x, data, scales = calls.operands(period, n, k)
+    expected, magnitude = oracle.product(x, data, scales, mode == "w4a4")
+    x, weight = hopper.put(x), mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
+    wave, kinds = target.units * tile.most_resident // 3, set()
+    deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (2 * wave + 2, 2, 1)
+    for row_tiles, splits, held_waves in deals:
+        m = row_tiles * tile.block_m - 3
+        config = Config(*tile[:4], splits=splits, stages=4, resident=tile.most_resident, held_waves=held_waves)
+        force_config(target, mode, "tiled", m, n, k, config)
+        arguments = plan_of(tuning.example(mode, "tiled", m, n, k), target).launches[-1].arguments
+        assert (arguments["SPEC"].block_m, arguments["splits"]) == (tile.block_m, splits)
+        kinds.add((arguments["waves"] > 0, arguments["length"] > 17))
+        rows = torch.arange(m) % period
+        call = functools.partial(mxfp4_gemm.matmul, x[rows], weight, quantize_input=mode == "w4a4", dtype=torch.float32)
+        y = call()
+        assert all(torch.equal(call(), y) for _ in range(3))
+        oracle.assert_close(y, expected[rows], magnitude[rows])
+    assert kinds >= {(False, False), (True, False), (True, True)}
+
+
+@pytest.mark.parametrize("quantize_input", [False, True])
+def test_odd_shapes_at_each_new_m_of_a_size_class(hopper, quantize_input):
+    x, data, scales = calls.operands(330, 203, 4128)
+    expected, magnitude = oracle.product(x, data, scales, quantize_input)
+    weight = mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
+    for m in (16, 9, 13, 33, 48, 41, 320, 289, 300):
+        y = mxfp4_gemm.matmul(hopper.put(x[:m]), weight, quantize_input=quantize_input, dtype=torch.float32)
+        oracle.assert_close(y, expected[:m], magnitude[:m])
+
+
+@pytest.mark.parametrize("m", [16, 200])
+def test_shared_tiles_on_streams_that_compete_for_the_chip(hopper, m):
+    """Programs wait for each other's sums, in scratch that other calls have just used."""
+    torch.use_deterministic_algorithms(False)  # its fills would separate the launches
+    x, data, scales = calls.operands(m, 2112, 7168)
+    problem = tuning.example("weight_only", "tiled", m, 2112, 7168)
+    assert plan_of(problem, backends.target_for(hopper.device)).launches[-1].arguments["splits"] > 1
+    weight, both = mxfp4_gemm.prepare_weight(*hopper.put(data, scales)), hopper.put(x, 2 * x)
+    y = mxfp4_gemm.matmul(both[0], weight, dtype=torch.float32)
+    oracle.assert_close(y, *oracle.product(x, data, scales, False))
+    streams, results = [torch.cuda.Stream() for _ in range(3)], []
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # so that all the streams' calls are queued before any starts
+            results += [mxfp4_gemm.matmul(both[turn % 2], weight, dtype=torch.float32) for turn in range(60)]
+    torch.cuda.synchronize()
+    assert (torch.stack(results[::2]) == y).all() and (torch.stack(results[1::2]) == 2 * y).all()
 
 
 def gaussian(m=77, n=208, k=1312):
@@ -103,12 +151,33 @@ def test_fp8_carries_nan_and_infinity(run, config):
 
 
 @fp8_routes
-@pytest.mark.parametrize("x_power, w_power", [(100, -100), (-110, 110), (-50, -50), (50, 50)])
+@pytest.mark.parametrize("x_power, w_power", [(100, -100), (-110, 110), (-50, -50), (50, 50), (100, -50), (-110, 0)])
 def test_fp8_takes_rows_of_any_size(run, config, x_power, w_power):
     x, data, scales = gaussian()
     x *= 2.0 ** (x_power + torch.arange(77)[:, None] % 9 - 4)
     scales = (scales + (w_power + torch.arange(208)[:, None] % 9 - 4)).to(torch.uint8)
-    assert "narrow_x" in run(config, "w4a4", "prepared", x, data, scales)
+    kernels = run(config, "w4a4", "prepared", x, data, scales)
+    assert (
+        ("narrow_weights" in kernels) == (-50 <= w_power <= 0) if config.route == "library" else "narrow_x" in kernels
+    )
+
+
+@fp8_routes
+def test_no_factor_underflows_when_the_rows_scales_lie_far_apart(run, config):
+    x, data, scales = gaussian()
+    scales[:] = torch.linspace(35, 215, 208).to(torch.uint8)[:, None]
+    run(config, "w4a4", "prepared", x, data, scales)
+
+
+@pytest.mark.parametrize("dtype", [*calls.HALVES, torch.float32])
+def test_odd_shapes_with_wide_rows_are_repaired_after_cublas(hopper, run, dtype):
+    """x picks out blocks that e4m3 would lose, in the first tile, the last and one between."""
+    _, data, scales = calls.operands(1, 2064, 352)
+    scales[:], scales[[0, 700, 2063], :2] = 134, 114
+    x = torch.eye(352, dtype=torch.bfloat16)[torch.arange(300) % 97] * 2.0 ** (torch.arange(300)[:, None] % 3)
+    assert "narrow_weights" in run(Config("library"), "w4a4", "prepared", x.bfloat16(), data, scales, dtype=dtype)
+    y = calls.multiply("w4a4", "prepared", x.bfloat16(), data, scales, device=hopper.device, dtype=dtype)
+    assert torch.equal(y.cpu(), oracle.product(x, data, scales, False)[0].to(dtype))
 
 
 @fp8_routes
@@ -118,7 +187,7 @@ def test_wide_scales_are_exact_or_leave_fp8(hopper, run, launches, config, span)
     scales[:], scales[:, 1::2], x = 128, 128 - span, torch.eye(1312, dtype=torch.bfloat16)[:77]
     data[:, 32:48], scales[:, 2] = 0x80, 0  # zeros are exact at any scale
     kernels = run(config, "w4a4", "prepared", x, data, scales)
-    assert ("narrow_weights" in kernels) == (config.route == "library" and span <= 11)
+    assert ("narrow_weights" in kernels) == (config.route == "library" and span <= 26)
     if config.route == "fp8":
         assert ("narrow_x" in kernels) == (span <= 26)
     y = calls.multiply("w4a4", "prepared", x, data, scales, device=hopper.device)
@@ -126,7 +195,7 @@ def test_wide_scales_are_exact_or_leave_fp8(hopper, run, launches, config, span)
 
 
 @pytest.mark.parametrize("dtype", [*calls.HALVES, torch.float32])
-@pytest.mark.parametrize("top, span", [(128, 11), (128, 12), (64, 11), (62, 11), (160, 0), (162, 0)])
+@pytest.mark.parametrize("top, span", [(128, 11), (128, 12), (135, 71), (75, 11), (74, 11), (136, 0), (162, 0)])
 def test_odd_shapes_through_cublas_with_one_factor_or_many(hopper, run, top, span, dtype):
     """Rows of x lie inside, across and outside the sizes that share a factor. Each sum has one product, so is exact."""
     _, data, scales = calls.operands(1, 2064, 352)
@@ -137,7 +206,8 @@ def test_odd_shapes_through_cublas_with_one_factor_or_many(hopper, run, top, spa
     if dtype == torch.float16:
         x[(oracle.product(x, data, scales, True)[0].abs() > 65504).any(1)] = 0
     kernels = run(Config("library"), "w4a4", "prepared", x, data, scales, dtype=dtype)
-    assert ("rescale" in kernels) == (64 <= top <= 160 and span <= 11 and dtype != torch.float16)
+    assert ("narrow_weights" in kernels) == (top - span >= 64 and top <= 135)
+    assert ("rescale" in kernels) == ("narrow_weights" in kernels and dtype != torch.float16)
     y = calls.multiply("w4a4", "prepared", x, data, scales, device=hopper.device, dtype=dtype)
     assert torch.equal(y.cpu(), oracle.product(x, data, scales, True)[0].to(dtype))
 

@@ -43,6 +43,7 @@ class Backend(NamedTuple):
     dependent_launch: bool = False  # its launches may start before the one before them ends
     one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
     row_limit: Callable[[Problem], int | None] = lambda problem: None  # more rows than this are taken in chunks
+    upgrade: Callable[[dict[str, Any]], dict[str, Any]] = lambda values: values  # a config from an older table
     follow_hints: Callable[[Any, Problem, Target], Any] = lambda config, problem, target: config
 
 

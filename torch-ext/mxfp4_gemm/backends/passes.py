@@ -13,7 +13,7 @@ from ..formats.sizes import cdiv, next_power_of_two, round_up
 from ..gemm.expand import expand_kernel
 from ..gemm.quantize import quantize_kernel
 from ..gemm.reduce import reduce_kernel
-from ..spec.plan import Buffer, EpilogueSpec, Launch, Output, Plan, Pointer, Strided, Target, chain, strided
+from ..spec.plan import Buffer, EpilogueSpec, Launch, Output, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
 from . import Quantizer, backend_of
 
@@ -136,11 +136,8 @@ def staged_row_limit(problem: Problem) -> int | None:
     )
 
 
-def epilogue_arguments(epilogue: Epilogue, constant_strides: bool = False) -> dict[str, Any]:
-    """The two kernel arguments that `gemm.epilogue.finish` takes. A factor of one is compiled out.
-
-    With `constant_strides`, y's are compiled in too where they can't follow M, which makes stores cheaper.
-    """
+def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:
+    """The two kernel arguments that `gemm.epilogue.finish` takes. A factor of one is compiled out."""
     y, bias, divisor = epilogue.y, epilogue.bias, epilogue.divisor
     spec = EpilogueSpec(
         divides=divisor is not None,
@@ -149,9 +146,8 @@ def epilogue_arguments(epilogue: Epilogue, constant_strides: bool = False) -> di
         scales_bias=bias is not None and epilogue.beta != 1,
         activation=epilogue.activation,
     )
-    constant = Strided(pointer=Pointer(y.name), row_stride=tl.constexpr(y.addressing.row_stride), column_stride=1)
     output = Output(
-        y=constant if constant_strides and y.addressing.column_stride == 1 else strided(y),
+        y=strided(y),
         bias=strided(bias) or ABSENT,
         alpha=epilogue.alpha if spec.scales_sum else ABSENT,
         beta=epilogue.beta if spec.scales_bias else ABSENT,

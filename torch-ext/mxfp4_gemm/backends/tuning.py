@@ -26,10 +26,6 @@ MODES = {
 }
 _ARCH = re.compile(r"sm_[1-9][0-9]{1,2}|gfx[1-9][0-9]{1,2}[0-9a-f]")  # as `target_for` spells them
 _QUOTED_CHARACTERS = 20  # of a file that is not JSON, from where it goes wrong
-_UNIT_BLOCK = (
-    torch.full((1, BLOCK // 2), 0x22, dtype=torch.uint8, device="cpu"),
-    torch.tensor([[127]], dtype=torch.uint8, device="cpu"),
-)
 
 
 class Key(NamedTuple):
@@ -90,7 +86,7 @@ def example(mode: str, layout_name: str, m: int, n: int, k: int) -> Problem:
         w=dense("w", torch.uint8, *data_shape, layout.name),
         w_scales=dense("w_scales", torch.uint8, *scales_shape, layout.name),
         epilogue=Epilogue(y=dense("y", torch.bfloat16, m, n)),
-        weight_info=WeightInfo(layout=LAYOUTS.index(layout), n=n, k=k, **layout.inspect([_UNIT_BLOCK])),
+        weight_info=WeightInfo(layout=LAYOUTS.index(layout), n=n, k=k)._replace(**layout.when_ordinary),
     )
 
 
@@ -105,7 +101,7 @@ def _field(source: dict[str, Any], name: str, kind: type, allowed: tuple[str, ..
 
 def _config(values: dict[str, Any], problem: Problem, target: Target) -> Any:
     backend = module_of(target)
-    kinds = backend.Config.__annotations__
+    kinds, values = backend.Config.__annotations__, backend.BACKEND.upgrade(values)
     if unknown := values.keys() - kinds.keys():
         raise ValueError(f"config has {', '.join(sorted(unknown))}; expected only {', '.join(kinds)}")
     # A field with a default may be absent, so that tables outlive the addition of one.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .info import WeightInfo
 from .mxfp4 import BLOCK, BLOCK_BYTES, UNIT_SCALE, Pair
 from .sizes import cdiv, round_up
 
@@ -71,10 +72,15 @@ def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (n // DATA_GROUP, DATA_GROUP * k // 2), (cdiv(n, SCALE_GROUP), scale_bytes)
 
 
-def pack(data: torch.Tensor, scales: torch.Tensor) -> Pair:
+def _pack_rows(data: torch.Tensor, scales: torch.Tensor) -> Pair:
     data_shape, (groups, scale_bytes) = shapes(len(data), 2 * data.shape[1])
     return shuffle_data(data).view(data_shape), shuffle_scales(scales).view(-1, scale_bytes)[:groups]
 
 
-def unpack(data: torch.Tensor, scales: torch.Tensor, n: int, k: int) -> Pair:
+def pack(pieces: list[Pair], info: WeightInfo) -> tuple[list[Pair], WeightInfo]:
+    return [_pack_rows(*piece) for piece in pieces], info
+
+
+def unpack(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Pair:
+    n, k = info.n, info.k
     return unshuffle_data(data, n, k // 2), unshuffle_scales(scales, n, k // BLOCK).contiguous()

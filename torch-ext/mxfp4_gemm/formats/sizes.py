@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-_FIRST_HALVED_CLASS = 256
+_NARROWEST_CLASS, _CLASSES_PER_DOUBLING = 16, 8
 
 
 def cdiv(value: int, step: int) -> int:
@@ -19,9 +19,9 @@ def next_power_of_two(value: int) -> int:
 
 
 def size_class(m: int) -> int:
-    """The largest M for which a heuristic chooses as it does for `m`: a power of two, or three quarters of one."""
+    """The largest M for which a heuristic chooses as it does for `m`. Every power of two ends a class."""
     top = next_power_of_two(m)
-    return top * 3 // 4 if top >= _FIRST_HALVED_CLASS and m <= top * 3 // 4 else top
+    return min(round_up(max(m, 1), max(top // 2 // _CLASSES_PER_DOUBLING, _NARROWEST_CLASS)), top)
 
 
 def rows_of(shape: Sequence[int]) -> int:

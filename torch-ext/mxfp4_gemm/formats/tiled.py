@@ -1,12 +1,19 @@
 """The tiled layout, which Hopper's kernel reads. `gemm/addresses.py` has its offsets.
 
 A tile is 64 rows by four blocks, padded with zeros, and a tensor row holds all the tiles of 64 rows. In the scales,
-those rows' row scales follow. A row scale is the row's largest scale byte, rounded up to an even one. The FP8 routes
-divide the row by it, to bring its values into FP8's range.
+three things follow the tiles. Kernels read them, so that they need not be compiled for a weight's values.
+
+- A summary of 16 bytes: the matrix's shared scale, which is its largest row scale; whether any row's library scale is
+  another; whether any row is wide; and whether one of these 64 is. A wide row is not exact in e4m3 under any scale.
+- Each row's library scale, under which it is expanded to e4m3 for cuBLAS: the shared one where that is exact, and
+  otherwise its row scale.
+- Each row's row scale: its largest scale byte, rounded up to an even one. The main kernel divides the row by it, to
+  bring its values into the range of e5m2 or fp16.
 """
 
 import torch
 
+from .info import WeightInfo
 from .mxfp4 import BLOCK, BLOCK_BYTES, NAN_SCALE, Pair
 from .shuffled import reorder
 from .sizes import cdiv, round_up
@@ -14,13 +21,19 @@ from .sizes import cdiv, round_up
 TILE_ROWS = 64
 TILE_BLOCKS = 4
 TILE_K = TILE_BLOCKS * BLOCK
+WHEN_ORDINARY = {"moderate_scales": 1, "fits_fp16": 1, "fits_e5m2": 1, "fits_library": 1}
 _MAGNITUDE_BITS = 0x77  # of a byte's two elements
-# How many binades below its row scale a scale may lie for the block to be normal numbers of each type.
-# Subnormals would be exact too, but the tensor cores keep fewer bits of the sums beside them.
-_E5M2_SPAN, _E4M3_SPAN = 26, 11
-_SHARED_SCALES = range(64, 161)  # with these, sums stay well inside bf16's range whatever x is divided by
-_LEAST_FP16_SCALE = 104  # at which 0.5 is fp16's smallest subnormal
-_LARGEST_SMALL_SCALE = 128
+_SUMMARY_BYTES = 16
+_TRAILER_BYTES = _SUMMARY_BYTES + 2 * TILE_ROWS
+# How many binades below its row scale a scale may lie for the block to be exact in each type. In FP8 it is then normal
+# numbers too: the tensor cores keep fewer bits of the sums beside subnormals.
+_E5M2_SPAN, _E4M3_SPAN, _FP16_SPAN = 26, 11, 24
+_LEAST_LIBRARY_SCALE = 64  # with which cuBLAS's sums and factors stay far inside fp32's range, whatever x is
+# With these, one multiplication decodes a block to normal bf16 numbers: see `gemm/hopper/decode.py`.
+_MODERATE_SCALES = range(9, 136)
+# That decode reads this scale as infinity, which would make NaN of a block of zeros. It is stored as the NaN scale,
+# which moderate weights never have, and which that decode reads as a number.
+_UNREADABLE_SCALE = _MODERATE_SCALES.stop
 
 
 def _transpose_nibbles(data: torch.Tensor, dimensions: tuple[int, ...], order: tuple[int, ...]) -> torch.Tensor:
@@ -45,40 +58,51 @@ def _untile(tiles: torch.Tensor, width: int, rows: int, columns: int) -> torch.T
 
 
 def _row_ranges(data: torch.Tensor, scales: torch.Tensor) -> Pair:
-    """Each row's row scale and lowest scale. A block of zeros is exact at any scale, so it counts for neither."""
+    """Each row's largest and lowest scale. A block of zeros is exact at any scale, so it counts for neither."""
     empty = (data & _MAGNITUDE_BITS).unflatten(1, (scales.shape[1], BLOCK_BYTES)).amax(2) == 0
-    largest = scales.masked_fill(empty, 0).amax(1, keepdim=True).clamp(max=NAN_SCALE - 1)
-    return largest + (largest & 1), scales.masked_fill(empty, NAN_SCALE).amin(1, keepdim=True)
+    largest, lowest = scales.masked_fill(empty, 0).amax(1), scales.masked_fill(empty, NAN_SCALE).amin(1)
+    return largest[:, None].int(), lowest[:, None].int()
+
+
+def _trailer(row_scales: torch.Tensor, lowest: torch.Tensor, shared: int, least: int, any_wide: bool) -> torch.Tensor:
+    library_scales = torch.where(lowest >= shared - _E4M3_SPAN, shared, row_scales)
+    wide_here = _tile(row_scales - lowest > _E4M3_SPAN, 1).any(1)
+    summary = row_scales.new_zeros((len(wide_here), _SUMMARY_BYTES))
+    summary[:, :3] = summary.new_tensor([shared, least < shared - _E4M3_SPAN, any_wide])
+    summary[:, 3] = wide_here
+    return torch.cat([summary, _tile(library_scales, 1), _tile(row_scales, 1)], dim=1).to(torch.uint8)
 
 
 def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
     rows, blocks = cdiv(n, TILE_ROWS), round_up(k // BLOCK, TILE_BLOCKS)
-    return (rows, TILE_ROWS * BLOCK_BYTES * blocks), (rows, TILE_ROWS * (blocks + 1))
+    return (rows, TILE_ROWS * BLOCK_BYTES * blocks), (rows, TILE_ROWS * blocks + _TRAILER_BYTES)
 
 
-def pack(data: torch.Tensor, scales: torch.Tensor) -> Pair:
+def pack(pieces: list[Pair], info: WeightInfo) -> tuple[list[Pair], WeightInfo]:
     """Also moves a block's element 8i + 2q + h to nibble 4h + i of word q, where a Hopper thread wants it."""
-    tiles = _tile(_transpose_nibbles(data, (4, 4, 2), (2, 3, 1)), TILE_K // 2)
-    return tiles, torch.cat([_tile(scales, TILE_BLOCKS), _tile(_row_ranges(data, scales)[0], 1)], dim=1)
+    largest, lowest = (torch.cat(parts) for parts in zip(*(_row_ranges(*piece) for piece in pieces), strict=True))
+    row_scales = (largest.clamp(max=NAN_SCALE - 1) + 1) // 2 * 2
+    shared, least, span = int(row_scales.max()), int(lowest.min()), int((row_scales - lowest).max())
+    if not any((scales == NAN_SCALE).any() for _, scales in pieces):
+        moderate = least >= _MODERATE_SCALES.start and int(largest.max()) < _MODERATE_SCALES.stop
+        info = info._replace(
+            moderate_scales=int(moderate),
+            fits_fp16=int(span <= _FP16_SPAN),
+            fits_e5m2=int(span <= _E5M2_SPAN),
+            fits_library=int(moderate and least >= _LEAST_LIBRARY_SCALE),
+        )
+    packed, heights = [], [len(data) for data, _ in pieces]
+    for (data, scales), *ranges in zip(pieces, row_scales.split(heights), lowest.split(heights), strict=True):
+        if info.moderate_scales:
+            scales = scales.masked_fill(scales == _UNREADABLE_SCALE, NAN_SCALE)
+        trailer = _trailer(ranges[0], ranges[1], shared, least, span > _E4M3_SPAN)
+        tiles = _tile(_transpose_nibbles(data, (4, 4, 2), (2, 3, 1)), TILE_K // 2)
+        packed.append((tiles, torch.cat([_tile(scales, TILE_BLOCKS), trailer], dim=1)))
+    return packed, info
 
 
-def unpack(data: torch.Tensor, scales: torch.Tensor, n: int, k: int) -> Pair:
-    plain = _transpose_nibbles(_untile(data, TILE_K // 2, n, k // 2), (4, 2, 4), (3, 1, 2))
-    return plain, _untile(scales[:, :-TILE_ROWS], TILE_BLOCKS, n, k // BLOCK).contiguous()
-
-
-def inspect(pieces: list[Pair]) -> dict[str, int]:
-    """What a weight's scales allow, as fields of `WeightInfo`. `pieces` are runs of its plain rows."""
-    row_scales, lowest = (torch.cat(parts).int() for parts in zip(*(_row_ranges(*p) for p in pieces), strict=True))
-    largest, least = max(int(scales.max()) for _, scales in pieces), int(lowest.min())
-    shared, span = int(row_scales.max()), int((row_scales - lowest).max())
-    small = largest <= _LARGEST_SMALL_SCALE
-    e5m2, e4m3 = (largest < NAN_SCALE and span <= most for most in (_E5M2_SPAN, _E4M3_SPAN))
-    return {
-        "small_scales": int(small),
-        "fits_fp16": int(small and least >= _LEAST_FP16_SCALE),
-        "fits_e5m2": int(e5m2),
-        "fits_e4m3": int(e4m3),
-        "shares_scale": int(e4m3 and shared in _SHARED_SCALES and shared - least <= _E4M3_SPAN),
-        "largest_row_scale": shared * e4m3,
-    }
+def unpack(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Pair:
+    scales = _untile(scales[:, :-_TRAILER_BYTES], TILE_BLOCKS, info.n, info.k // BLOCK).contiguous()
+    if info.moderate_scales:
+        scales.masked_fill_(scales == NAN_SCALE, _UNREADABLE_SCALE)
+    return _transpose_nibbles(_untile(data, TILE_K // 2, info.n, info.k // 2), (4, 2, 4), (3, 1, 2)), scales

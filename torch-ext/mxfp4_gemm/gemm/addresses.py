@@ -63,6 +63,18 @@ def row_scale_offsets(rows: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def library_scale_offsets(rows: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
+    """Their library scales come before those."""
+    return row_scale_offsets(rows, ADDRESSING) - 64
+
+
+@triton.jit
+def summary_offset(row: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
+    """And before those the 16 bytes of their summary."""
+    return (row // 64 + 1) * ADDRESSING.row_stride - (16 + 64 + 64)
+
+
+@triton.jit
 def banded_tile(
     tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, BAND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -1,7 +1,8 @@
 """Maps a row of tiles to its matrix, when the weights are a stack and each matrix has its own run of x's rows.
 
 A batch has runs of one length. Experts have runs that only the device knows, so a pass turns their offsets into a
-table with the matrix, first row and end of each row of tiles. `stack` is a `plan.Stacked`, or None for one matrix.
+table with the matrix, first row and end of each row of tiles, and their count. `stack` is a `spec.plan.Stacked`, or
+None for one matrix.
 """
 
 import triton
@@ -13,7 +14,7 @@ from .dependent_launch import begin_pass
 
 @triton.jit
 def row_tiles(m: tl.tensor, stack: tl.tuple, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """The grid's height, as `backends.schedule.schedule` gives it."""
+    """The rows of tiles, as `backends.schedule.schedule` counts them."""
     if stack is None:
         return tl.cdiv(m, BLOCK_M)
     elif stack.batch:
@@ -21,6 +22,12 @@ def row_tiles(m: tl.tensor, stack: tl.tuple, BLOCK_M: tl.constexpr) -> tl.tensor
     else:
         busy = tl.minimum(m, stack.matrices)
         return (m - busy) // BLOCK_M + busy
+
+
+@triton.jit
+def listed_tiles(stack: tl.tuple) -> tl.tensor:
+    """The experts' rows of tiles, without the spare ones."""
+    return tl.load(stack.table + 3)
 
 
 @triton.jit
@@ -83,6 +90,7 @@ def schedule_kernel(
     tl.store(table + 4 * tile, tl.max(tl.where(owner, experts, 0)))
     tl.store(table + 4 * tile + 1, tl.max(tl.where(owner, starts + place * BLOCK_M, 0)))
     tl.store(table + 4 * tile + 2, tl.max(tl.where(owner, ends, 0)))
+    tl.store(table + 4 * tile + 3, tl.sum(counts))
     for row in range(tl.max(ends).to(tl.int64) + tile, m, tiles):
         for start in range(0, N, 1024):
             columns = start + tl.arange(0, 1024).to(tl.int64)

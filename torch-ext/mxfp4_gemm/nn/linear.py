@@ -110,7 +110,8 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, dtype = operand(input)
-        data, scales, bias = self._buffers[SLOT.data], self._buffers[SLOT.scales], self.bias
+        buffers: dict[str, Any] = self._buffers
+        data, scales, bias = buffers[SLOT.data], buffers[SLOT.scales], self.bias
         if is_eager(x, data, bias):
             # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
             signature = self._infos[SLOT.data], fields(data), fields(scales)

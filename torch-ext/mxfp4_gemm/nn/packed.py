@@ -30,6 +30,8 @@ class Slot(NamedTuple):
 
 def operand(x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
     """A module's input as the kernels take it, and the dtype of the module's result."""
+    if type(x) is torch.Tensor and x.is_cuda and x.dtype in checks.HALVES and not torch.is_autocast_enabled("cuda"):
+        return x, x.dtype  # what follows takes a tenth of a call's host time
     checks.tensor("the input", x)
     if x.dtype not in checks.FLOATS:
         cause = ". If the model casts it to the layer's weight.dtype, name the layer in skip" * (x.dtype == torch.uint8)

@@ -112,7 +112,8 @@ def _quark(config: Config) -> Iterator[Finding]:
 
 
 def _auto_round(config: Config) -> Iterator[Finding]:
-    for changes in ({}, *(config.get("extra_config") or {}).values()):
+    by_layer: Config = config.get("extra_config") or {}
+    for changes in (config, *by_layer.values()):
         scheme = {**config, **changes}
         if scheme.get("bits", 4) != 4:
             continue

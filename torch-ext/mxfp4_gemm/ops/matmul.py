@@ -71,10 +71,18 @@ def shortcut(
     return y
 
 
-def _prepare_shortcut(signature: Any, x: Any, bias: Any, *choices: Any) -> Prepared:
-    info, data, scales = signature
-    options = checked_options(info, Info(*x).dtype, None, *choices)
-    return prepare.prepare(describe, options, _KEYS, x, data, scales, bias, None)
+def _prepare_shortcut(signature: Any, x_fields: Any, bias: Any, *choices: Any) -> Prepared:
+    (info, data, scales), x = signature, Info(*x_fields)
+    options = checked_options(info, x.dtype, None, *choices)
+    shape, m = _result_shape(info, x, bias and Info(*bias), None), rows_of(x.shape)
+
+    def make() -> Prepared:
+        rows = x._replace(shape=(m, info.k), strides=(info.k, 1))  # x is contiguous, whatever strides it has
+        return prepare.prepare(describe, options, _KEYS, rows, data, scales, bias, None)._replace(shape=shape)
+
+    if not m or (bias and rows_of(Info(*bias).shape) != 1):  # such a bias fits one M
+        return make()
+    return prepare.for_size_class((options, data, scales, bias, x.dtype, x.device, x.misalignment), m, shape, make)
 
 
 def check_operands(x: object, weight: object, bias: object, out: object) -> None:

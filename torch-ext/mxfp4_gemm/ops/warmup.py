@@ -30,11 +30,9 @@ def warmup(
     For a stack it is `grouped_matmul`. `matmul_options` are those of the later calls. Of `bias` and `out` only the
     dtype matters, so one serves all weights.
     """
-    if not isinstance(weights, Weight | Iterable):
-        raise TypeError(f"weights is {type(weights).__name__}; expected a Weight or several")
-    weights = [weights] if isinstance(weights, Weight) else list(weights)
+    name, weights = ("an item of weights", list(weights)) if isinstance(weights, Iterable) else ("weights", [weights])
     for weight in weights:
-        check_weight("an item of weights", weight)
+        check_weight(name, weight)
     if not isinstance(max_m, int) or max_m < 0:
         raise ValueError(f"max_m is {max_m!r}; expected a count of rows")
     checks.dtype("dtype", dtype, checks.HALVES)

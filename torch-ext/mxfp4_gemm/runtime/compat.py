@@ -1,6 +1,7 @@
 """Every private name of torch, Triton and Python that the host code uses. Read this file first after an upgrade."""
 
 import os
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ _HOOKS = (
     "_backward_pre_hooks",
     "_is_full_backward_hook",
 )
-_DIRECT_LAUNCH_HAS_RUN = {("3.6", "sm_90")}
+# Where `launcher_call` has run on hardware.
+DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.8", "3.9"), ("sm_90",)
+_TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
 
 def is_traced() -> bool:
@@ -76,23 +79,42 @@ def scaled_mm(
     torch._scaled_mm(x, w.T, x_factors, w_factors, out_dtype=y.dtype, use_fast_accum=False, out=y)
 
 
+def settle_cache_key(function: Any) -> None:
+    """Lets another process find a kernel in Triton's disk cache, whatever each compiled before it.
+
+    In Triton 3.6 a function's key depends on which of its callees were hashed earlier. This hashes them all first.
+    """
+    if function.hash is None:
+        names = function.fn.__code__.co_names
+        values = [function.fn.__globals__.get(name) for name in names]
+        values += [vars(value).get(name) for value in values if isinstance(value, ModuleType) for name in names]
+        for value in values:
+            if value is not function and type(value).__name__ in _TRITON_FUNCTIONS:
+                settle_cache_key(value)
+        _ = function.cache_key
+
+
 def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """Triton's C function that starts a compiled kernel, and its arguments.
 
     None where only Triton's own dispatch will do: on a Triton or a GPU where this call has never run, and for a kernel
-    that wants memory from Triton, as an instrumented one does.
+    that is instrumented or wants memory from Triton.
     """
     import triton
 
-    if compiled is None or (triton.__version__.rpartition(".")[0], arch) not in _DIRECT_LAUNCH_HAS_RUN:
+    release = ".".join(triton.__version__.split(".")[:2])
+    if compiled is None or release not in DIRECT_TRITONS or arch not in _DIRECT_ARCHS:
         return None
     launcher = compiled.run
-    if launcher.global_scratch_size or launcher.profile_scratch_size:
+    if launcher.global_scratch_size or launcher.profile_scratch_size or compiled.metadata.instrumentation_mode:
         return None
     head = *launch.grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, no_hooks = (None, None), (None, None, None)
     arguments = tuple(launch.arguments[name] for name in launch.kernel.arg_names)
-    return launcher.launch, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)
+    if release == "3.6":  # each kernel has a launcher of its own
+        return launcher.launch, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)
+    signature = launcher.arg_annotations, launcher.kernel_signature
+    return launcher.launch, (*head, compiled.packed_metadata, *no_hooks, *no_scratch, *signature, arguments)
 
 
 def share_members(source: nn.Module, target: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Repeats a plan whose kernels are compiled, without Triton's dispatch and without a tensor for each scratch buffer.
 
-That saves most of a call's host time. `compat.launcher_call` says where it can be done.
+That saves most of a call's host time. `compat.launcher_call` says where it can be done. The plan is written out as one
+straight Python function, because filling in its launches' arguments in loops takes as long as a launch.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,59 +12,41 @@ from ..spec.plan import RECORDS, Buffer, Pointer
 from ..spec.problem import Tensors
 from . import compat
 
-STREAM = Pointer("stream")
+# Beside the addresses, these are known only at the call. They are variables of the function.
+STREAM, ROWS, TENSORS = Pointer("stream"), Pointer("rows"), Pointer("tensors")
 _ALIGNMENT = 512  # of torch's own allocations
+_SOURCE = """
+def repeat(tensors, rows):
+    stream = current_stream({device})
+    scratch = {size} and allocate({size}, stream)
+    try:
+        {calls}
+    finally:
+        if scratch:
+            free(scratch)
+"""
+
+Step = tuple[Callable[..., None], tuple[Any, ...]]  # a function and its arguments, which may hold pointers in tuples
+Repeat = Callable[[Tensors, int | None], None]
 
 
-class Arguments:
-    """A tuple of arguments, perhaps with tuples inside, that lacks only the addresses of its pointers."""
+def repeater(steps: Sequence[Step], scratch: Sequence[Buffer], device: int) -> Repeat:
+    """A function that runs the steps on the current device, whose index is `device`."""
+    known = {pointer.name: pointer.name for pointer in (STREAM, ROWS, TENSORS)}
+    size = 0
+    for buffer in scratch:
+        known[buffer.name] = f"scratch + {size}"
+        size += round_up(buffer.nbytes, _ALIGNMENT)
+    scope: dict[str, Any] = {"current_stream": compat.current_stream, "allocate": compat.allocate, "free": compat.free}
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._values = list(values)
-        self._pointers = [(place, value.name) for place, value in enumerate(values) if type(value) is Pointer]
-        nested = ((place, Arguments(value)) for place, value in enumerate(values) if type(value) in (tuple, *RECORDS))
-        self._nested: list[tuple[int, Arguments]] = [(place, inner) for place, inner in nested if inner.names]
-        self.names: set[str] = {name for _, name in self._pointers}.union(*(inner.names for _, inner in self._nested))
+    def expression(value: Any) -> str:
+        if type(value) is Pointer:
+            return known.get(value.name, f"tensors[{value.name!r}].data_ptr()")
+        if type(value) in (tuple, *RECORDS):
+            return f"({''.join(expression(item) + ', ' for item in value)})"
+        scope[name := f"constant_{len(scope)}"] = value
+        return name
 
-    def fill(self, addresses: dict[str, int]) -> tuple[Any, ...]:
-        values = self._values.copy()
-        for place, name in self._pointers:
-            values[place] = addresses[name]
-        for place, inner in self._nested:
-            values[place] = inner.fill(addresses)
-        return tuple(values)
-
-
-# A launcher and its arguments, or a function of the tensors, which may use no scratch, and None.
-Step = tuple[Callable[..., None], Arguments | None]
-
-
-class Repeat:
-    """Runs steps on the current device, whose index is `device`."""
-
-    def __init__(self, steps: Sequence[Step], scratch: Sequence[Buffer], device: int) -> None:
-        self._steps, self._device, self._scratch_bytes = steps, device, 0
-        self._offsets: dict[str, int] = {}
-        for buffer in scratch:
-            self._offsets[buffer.name] = self._scratch_bytes
-            self._scratch_bytes += round_up(buffer.nbytes, _ALIGNMENT)
-        used = {name for _, arguments in steps if arguments for name in arguments.names}
-        self._given = tuple(used - {*self._offsets, STREAM.name})
-
-    def run(self, tensors: Tensors) -> None:
-        stream = compat.current_stream(self._device)
-        addresses = {STREAM.name: stream}
-        for name in self._given:
-            addresses[name] = tensors[name].data_ptr()
-        scratch = self._scratch_bytes and compat.allocate(self._scratch_bytes, stream)
-        try:
-            for name, offset in self._offsets.items():
-                addresses[name] = scratch + offset
-            for start, arguments in self._steps:
-                if arguments is None:
-                    start(tensors)
-                else:
-                    start(*arguments.fill(addresses))
-        finally:
-            if scratch:
-                compat.free(scratch)
+    calls = "; ".join(expression(function) + expression(arguments) for function, arguments in steps)
+    exec(_SOURCE.format(device=device, size=size, calls=calls), scope)
+    return scope.pop("repeat")

@@ -1,6 +1,5 @@
 """Runs a plan on a device's current stream."""
 
-import functools
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ def bind(launch: Launch, tensors: Tensors) -> dict[str, Any]:
 
 def start(launch: Launch, tensors: Tensors) -> Any:
     """Launches through Triton's own dispatch, which compiles on first use. Returns the compiled kernel."""
+    compat.settle_cache_key(launch.kernel)
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
 
 
@@ -36,37 +36,49 @@ def _multiply(step: ScaledMatmul, tensors: Tensors) -> None:
     compat.scaled_mm(x, w, x_factors, w_factors, tensors["y"].view(len(x), len(w)))
 
 
+def _with_rows(launch: Launch, rows: Any) -> Launch:
+    return launch._replace(arguments=launch.arguments | {"m": rows}) if rows else launch
+
+
+def index_of(device: torch.device) -> int | None:
+    """None for the CPU tensors of the tools that plan for a GPU that isn't there."""
+    return device.index if device.type == "cuda" else None
+
+
 class Program:
     """A plan for one device, and for tensors of the types, strides and alignment that it was made for."""
 
     def __init__(self, plan: Plan, target: Target, device: torch.device) -> None:
         self.plan, self._arch, self._device = plan, target.arch, device
-        self._index = device.index if device.type == "cuda" else None
+        self._index = index_of(device)
         # The result, and what torch's own functions read, must be tensors even when the plan is repeated.
         kept = {plan.result, *(name for step in plan.launches if isinstance(step, ScaledMatmul) for name in step)}
         self._kept = [buffer for buffer in plan.buffers if buffer.name in kept]
         self._repeat: direct.Repeat | None = None
 
-    def __call__(self, tensors: Tensors) -> None:
-        """Launches the plan's kernels. A buffer that holds the result is added to `tensors`."""
+    def __call__(self, tensors: Tensors, rows: int | None = None) -> None:
+        """Launches the plan's kernels, for other `rows` if it allows that. A buffer with the result joins `tensors`."""
         if self._index is not None and self._index != compat.current_device():
             with torch.cuda.device(self._index):
-                return self(tensors)
+                return self(tensors, rows)
         # Profilers listen through Triton's launch hooks, which only its own dispatch feeds.
         repeat = None if getattr(knobs.runtime.launch_enter_hook, "calls", True) else self._repeat
         for name, shape, dtype in self._kept if repeat else self.plan.buffers:
             tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
-        return repeat.run(tensors) if repeat else self._dispatch(tensors)
+        return (repeat or self._dispatch)(tensors, rows or self.plan.rows)
 
-    def _dispatch(self, tensors: Tensors) -> None:
+    def _dispatch(self, tensors: Tensors, rows: int | None) -> None:
         """Goes through Triton, and keeps what it takes to repeat the plan directly."""
         steps: list[direct.Step] = []
         for step in self.plan.launches:
             if isinstance(step, ScaledMatmul):
                 _multiply(step, tensors)
-                steps.append((functools.partial(_multiply, step), None))
-            elif call := compat.launcher_call(step, start(step, tensors), self._arch, direct.STREAM):
-                steps.append((call[0], direct.Arguments(call[1])))
+                steps.append((_multiply, (step, direct.TENSORS)))
+                continue
+            compiled = start(_with_rows(step, rows), tensors)
+            repeated = _with_rows(step, rows and direct.ROWS)
+            if call := compat.launcher_call(repeated, compiled, self._arch, direct.STREAM):
+                steps.append(call)
         if self._index is not None and len(steps) == len(self.plan.launches):
             scratch = [buffer for buffer in self.plan.buffers if buffer not in self._kept]
-            self._repeat = direct.Repeat(steps, scratch, self._index)
+            self._repeat = direct.repeater(steps, scratch, self._index)

@@ -17,6 +17,7 @@ import torch
 from .. import backends
 from ..backends import cpu, tuning
 from ..backends.stand_ins import stand_in
+from ..formats.sizes import size_class
 from ..spec import aliasing, checks
 from ..spec.checks import Info, fields
 from ..spec.options import Options
@@ -147,13 +148,31 @@ def prepare(describe: Callable[..., Call], options: Options, keys: tuple[str, ..
 
 
 @functools.lru_cache(_CACHED_CALLS, typed=True)
-def _remembered(table: Any, backend: Any, make: Callable[..., Prepared], *arguments: Any) -> Prepared:
+def _remembered(table: Any, backend: Any, make: Callable[..., Any], *arguments: Any) -> Any:
     return make(*arguments)
 
 
-def remember(*make_and_arguments: Any) -> Prepared:
+def remember(*make_and_arguments: Any) -> Any:
     """`make(*arguments)`, computed once for each value of the environment variables that planning reads."""
     return _remembered(ENVIRONMENT.get(_TUNING), ENVIRONMENT.get(_BACKEND), *make_and_arguments)
+
+
+def for_size_class(key: tuple[Any, ...], m: int, shape: tuple[int, ...], make: Callable[[], Prepared]) -> Prepared:
+    """`make()`, unless an earlier call with this `key` and an M of the same size class has left a plan that serves `m`.
+
+    That spares a server, which meets a new M on most steps, the checks, the planning and Triton's dispatch.
+    """
+    earlier = remember(_nothing_yet, size_class(m), *key)
+    if earlier:
+        return earlier[0]._replace(run=functools.partial(earlier[0].run, rows=m), shape=shape)
+    call = make()
+    if getattr(getattr(call.run, "plan", None), "rows", None):
+        earlier.append(call)
+    return call
+
+
+def _nothing_yet(*key: Any) -> list[Prepared]:
+    return []
 
 
 def forget() -> None:
@@ -169,9 +188,10 @@ def execute(describe: Callable[..., Call], options: Options, tensors: Tensors) -
     """
     call = remember(prepare, describe, options, tuple(tensors), *map(fields, tensors.values()))
     if (y := tensors.get("y")) is not None:
+        y_name, y_size = call.sizes["y"]
         for key, (name, size) in call.sizes.items():
             if key != "y":
-                aliasing.check_apart(*call.sizes["y"], y, name, size, tensors[key])
+                aliasing.check_apart(y_name, y_size, y, name, size, tensors[key])
     elif call.result in tensors:
         tensors["y"] = torch.empty(call.shape, dtype=call.dtype, device=call.device)
     call.run(tensors)

@@ -90,6 +90,8 @@ class Plan(NamedTuple):
     launches: tuple[Launch | ScaledMatmul, ...] = ()
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
+    # The M that it was made for, if it serves any other of that size class too, given as each launch's `m`.
+    rows: int | None = None
 
 
 # The kernel arguments that may hold a `Pointer`.

@@ -2,7 +2,7 @@
 
 from ...formats.prepared import TILED
 from .. import Backend, passes
-from .config import Config, why_illegal
+from .config import Config, upgrade, why_illegal
 from .heuristic import candidates, default_config
 from .launches import plan
 
@@ -13,5 +13,6 @@ BACKEND = Backend(
     quantizer=passes.ARITHMETIC_QUANTIZER,
     dependent_launch=True,
     one_sum_order=True,
+    upgrade=upgrade,
     row_limit=passes.staged_row_limit,
 )

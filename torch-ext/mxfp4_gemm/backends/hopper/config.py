@@ -1,91 +1,142 @@
 """The ways to run a GEMM on Hopper, and which of them fit the chip."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...formats.sizes import cdiv
+from ...formats.mxfp4 import BLOCK, BLOCK_BYTES
+from ...formats.prepared import PLAIN, TILED
+from ...formats.sizes import cdiv, next_power_of_two
 from ...formats.tiled import TILE_K, TILE_ROWS
+from ...gemm.hopper.records import Deal
+from ...gemm.hopper.segments import deal
+from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Target
 from ...spec.problem import Format, Problem
 from .. import passes
-from . import fp8
+from .library import why_not_library
 
 _SHARED_BYTES = 228 * 1024  # of one SM
+_RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
 _LANE_REGISTERS = 512  # of one SM, for each of a warp group's 128 lanes
-_RESERVED_BYTES = 1536  # of shared memory for each program: the driver's, and the barriers
 _MOST_LAUNCH_REGISTERS = 168
-_LOADER_REGISTERS, _LONE_LOADER_REGISTERS = 40, 56
+_LOADER_REGISTERS, _MORE_LOADER_REGISTERS = 40, 56
 _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its sums and its packed weights
+_AMPLE_REGISTERS = 72  # beside its sums, with which it can leave the loader more
+_FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
+_MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `exchange.py` takes
+_WORD_BYTES = 4
+_MOST_X_STRIDE = 2**31  # in vectors
 
 
 class Config(NamedTuple):
-    route: str  # "bf16", "fp8", or "library" for FP8 through cuBLAS, which ignores the other fields
+    route: str  # "bf16", which is fp16 for fp16 x; "fp8"; or "library" for FP8 through cuBLAS, which ignores the rest
     block_m: int = 8
     block_k: int = 128
     groups: int = 1  # of four multiplying warps, each with 64 rows of the weights
-    splits: int = 1
+    splits: int = 1  # the most programs for each tile that is left after the whole waves
     stages: int = 3
-    # Programs that may share an SM. A launch that overlaps the one before it fills whichever SMs are free first,
+    # Programs that share an SM. A launch that overlaps the one before it fills whichever SMs are free first,
     # so without a limit some would get several programs and others none.
     resident: int = 1
-    # If the last wave of tiles would leave half of the SMs idle, a second launch takes its columns with one group.
-    tail: bool = False
+    held_waves: int = 0  # whole waves that are dealt with the tiles left over, so that each has fewer programs
 
 
 _CHOICES = {
     "route": ("bf16", "fp8", "library"),
-    "block_m": (8, 16, 32, 64, 128, 256),
+    "block_m": (8, 16, 32, 48, 64, 96, 128, 160, 192, 256),
     "block_k": (128, 256, 512),
     "groups": (1, 2),
     "resident": (1, 2, 3, 4),
+    "held_waves": (0, 1),
 }
+_SPLITS_FOR_TAIL = 2
+
+
+def upgrade(values: dict[str, Any]) -> dict[str, Any]:
+    """A table's config in today's fields. Version 1.0 had `tail`, a second launch that halved the last wave's tiles."""
+    if not isinstance(values.get("tail"), bool):
+        return values
+    others = {name: value for name, value in values.items() if name != "tail"}
+    return others | {"splits": _SPLITS_FOR_TAIL} if values["tail"] else others
+
+
+class Grid(NamedTuple):
+    """A config's programs, and how the work is dealt to them."""
+
+    programs: int
+    steps: int  # of a tile
+    splits: int
+    held_waves: int
+    deal: Deal
+
+
+def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) -> Grid:
+    span = passes.span_of(problem, 1, config.block_k)
+    steps, columns = span // config.block_k, cdiv(problem.n, config.groups * TILE_ROWS) * cdiv(problem.k, span)
+    # The caller may have fixed the order of the sum. A stack has one span too, but its tiles may be shared.
+    splits = 1 if problem.forced_span and not problem.stack else min(config.splits, steps, _MOST_SPLITS)
+    programs = min(row_tiles * columns * splits, target.units * config.resident)
+    held_waves = config.held_waves if splits > 1 else 0
+    work = deal.fn(row_tiles, columns, steps, programs, splits, held_waves)
+    return Grid(programs=programs, steps=steps, splits=splits, held_waves=held_waves, deal=work)
+
+
+def first_slab(config: Config) -> int:
+    """The tokens of a tile's first matrix instruction. A second takes the rest."""
+    return next_power_of_two(config.block_m + 1) // 2
 
 
 def scale_read(problem: Problem) -> str:
     """The kernel copies a word for each run of four scales, or the word around each scale, or single bytes."""
     scales = problem.w_scales
     addressing = scales.addressing
-    by_row = addressing.layout == "plain"
-    if (scales.misalignment | scales.extent | addressing.matrix_stride) % 4 or (
-        not by_row and addressing.row_stride % 4
-    ):
+    by_row, whole_rows = addressing.layout == PLAIN.name, addressing.row_stride % _WORD_BYTES == 0
+    if (scales.misalignment | scales.extent | addressing.matrix_stride) % _WORD_BYTES or not (by_row or whole_rows):
         return "bytes"
-    in_runs = by_row and addressing.column_stride == 1 and addressing.row_stride % 4 == 0
-    return "runs" if addressing.layout == "tiled" or (in_runs and problem.k % TILE_K == 0) else "words"
+    in_runs = by_row and whole_rows and addressing.column_stride == 1 and problem.k % TILE_K == 0
+    return "runs" if addressing.layout == TILED.name or in_runs else "words"
 
 
 def takes_x_as_it_is(problem: Problem) -> bool:
     """Otherwise a pass stages x first."""
     x = problem.x.values
-    in_vectors = not x.misalignment and x.addressing.column_stride == 1 and x.addressing.row_stride % 8 == 0
-    return (
-        in_vectors
-        and problem.w.addressing.layout == "tiled"
-        and problem.x.multiplied_as is Format.FLOAT
-        and passes.planes(problem) == 1
-    )
+    vectors, rest = divmod(x.addressing.row_stride * x.dtype.itemsize, VECTOR_BYTES)
+    in_vectors = not (x.misalignment or rest) and x.addressing.column_stride == 1 and vectors < _MOST_X_STRIDE
+    as_given = problem.x.multiplied_as is Format.FLOAT and passes.planes(problem) == 1
+    return in_vectors and as_given and problem.w.addressing.layout == TILED.name
 
 
 def most_stages(config: Config, problem: Problem) -> int:
     """How many fit in a program's share of shared memory."""
-    scale_bytes = 1 if scale_read(problem) == "runs" else 4
+    block_bytes = BLOCK_BYTES + (1 if scale_read(problem) == "runs" else _WORD_BYTES)
     x_bytes = 1 if config.route == "fp8" else 2 * passes.planes(problem)
-    stage = config.block_k * (config.groups * TILE_ROWS * (16 + scale_bytes) // 32 + config.block_m * x_bytes)
+    stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
     return (_SHARED_BYTES // config.resident - _RESERVED_BYTES) // stage
+
+
+def fitted(config: Config, problem: Problem) -> Config:
+    """With no more stages than fit, and at least two, for which its steps are shortened if need be."""
+    if most_stages(config, problem) < _FEWEST_STAGES and config.block_k > TILE_K:
+        return fitted(config._replace(block_k=config.block_k // 2), problem)
+    return config._replace(stages=min(max(config.stages, _FEWEST_STAGES), most_stages(config, problem)))
+
+
+def _sums(config: Config) -> int:
+    """The registers of a lane that hold sums. FP8 has a slab's run beside the totals."""
+    return (config.block_m + first_slab(config) * (config.route == "fp8")) // 2
 
 
 def registers(config: Config) -> tuple[int, int, int]:
     """For each lane: at launch, which sets how many programs share an SM, then in a group and in the loader."""
     # A lone program asks for just over half of them, so that the passes around it still fit.
     launch = min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
-    loader = _LONE_LOADER_REGISTERS if launch == _MOST_LAUNCH_REGISTERS and config.groups == 1 else _LOADER_REGISTERS
-    return launch, min((launch * (config.groups + 1) - loader) // config.groups // 8 * 8, 256), loader
-
-
-def head_columns(config: Config, m: int, n: int, target: Target) -> int:
-    """How many columns of tiles the first launch takes, where the config has a tail."""
-    rows, columns = cdiv(m, config.block_m), cdiv(n, 2 * TILE_ROWS)
-    head = rows * columns // target.units * target.units // rows
-    return head if head and 2 * rows * (columns - head) <= target.units else columns
+    total = launch * (config.groups + 1)
+    loader = (
+        _LOADER_REGISTERS
+        if (total - _MORE_LOADER_REGISTERS) // config.groups < _sums(config) + _AMPLE_REGISTERS
+        else _MORE_LOADER_REGISTERS
+    )
+    group = min((total - loader) // config.groups // 8 * 8, 256)
+    return launch, group, min(total - group * config.groups, launch)
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
@@ -95,19 +146,13 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     if not (1 <= config.splits <= 64 and 1 <= config.stages <= 16):
         return "splits must be 1 to 64, and stages 1 to 16"
     if config.route != "bf16" and (
-        problem.x.quantize_to is not Format.MXFP4 or not problem.weight_info.fits_e5m2 or problem.batch_invariant
+        problem.x.quantize_to is None or not problem.weight_info.fits_e5m2 or problem.batch_invariant
     ):
         return "FP8 needs W4A4 and prepared weights whose scales allow it"
     if config.route == "library":
-        return fp8.why_not_library(problem)
-    if config.tail and ((config.groups, config.splits, config.resident) != (2, 1, 1) or problem.stack):
-        return "a tail needs two groups, one split, one resident program and one matrix"
-    steps = passes.span_of(problem, config.splits, config.block_k) // config.block_k
-    if config.stages < min(steps, 2):
-        return "more than one step needs two stages"
-    if min(config.stages, steps) > most_stages(config, problem):
-        return "the stages do not fit in shared memory"
-    sums = config.block_m // 2 * (2 if config.route == "fp8" else 1)
-    if sums + config.block_k // 16 + _SPARE_REGISTERS > registers(config)[1]:
+        return why_not_library(problem)
+    if most_stages(fitted(config, problem), problem) < _FEWEST_STAGES:
+        return "two stages do not fit in shared memory"
+    if _sums(config) + config.block_k // 16 + _SPARE_REGISTERS > registers(config)[1]:
         return "the tile does not fit in the registers"
     return None

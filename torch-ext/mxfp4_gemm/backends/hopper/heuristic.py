@@ -1,18 +1,19 @@
-"""Hopper's heuristic: it estimates the time of each tile and split, and takes the least.
+"""Hopper's heuristic: it estimates the time of each tile and each way to deal it, and takes the least.
 
-Times are in microseconds. The constants were fitted to measurements of an H100 80GB HBM3, with a cold cache.
+Times are in microseconds. The constants are a least-squares fit to 1,400 timings of five layers on an H100 80GB HBM3,
+with a cold cache and a plain kernel before each call.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...formats.sizes import cdiv, next_power_of_two, size_class
+from ...formats.sizes import cdiv, size_class
 from ...formats.tiled import TILE_ROWS
 from ...spec.plan import Target
 from ...spec.problem import Problem
 from .. import passes
-from . import fp8
-from .config import Config, head_columns, most_stages, takes_x_as_it_is, why_illegal
+from .config import Config, grid_of, most_stages, takes_x_as_it_is, why_illegal
 
 
 class Tile(NamedTuple):
@@ -27,119 +28,121 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile("bf16", 8, 256, 1, 4, 1.72, 1.44),
-    Tile("bf16", 16, 256, 1, 4, 1.72, 1.32),
-    Tile("bf16", 32, 128, 1, 4, 3.30, 1.39),
-    Tile("bf16", 32, 256, 1, 3, 1.84, 1.45),
-    Tile("bf16", 32, 256, 2, 2, 2.29, 2.95),
-    Tile("bf16", 64, 256, 1, 1, 2.10, 2.10),
-    Tile("bf16", 64, 128, 1, 3, 2.54, 2.09),
-    Tile("bf16", 64, 256, 2, 1, 3.71, 3.71),
-    Tile("bf16", 128, 128, 1, 2, 2.76, 3.30),
-    Tile("bf16", 128, 128, 2, 1, 5.89, 5.89),
-    Tile("bf16", 256, 128, 1, 1, 5.92, 5.92),
-    Tile("bf16", 256, 128, 2, 1, 10.29, 10.29),
-    Tile("fp8", 32, 256, 1, 3, 1.29, 1.17),
-    Tile("fp8", 64, 256, 1, 2, 1.61, 1.36),
-    Tile("fp8", 64, 256, 2, 1, 2.84, 2.84),
-    Tile("fp8", 128, 128, 1, 2, 2.77, 2.23),
-    Tile("fp8", 128, 256, 1, 1, 2.15, 2.15),
-    Tile("fp8", 128, 256, 2, 1, 4.00, 4.00),
-)
-_WEIGHTS_PER_MICROSECOND = 3.043e6 * 32 / 17  # out of memory
-_TAIL, _LAUNCH = 0.59, 1.0  # a wave with one group over a wave with two, and the gap before it
-_MOST_PARTIALS = 48e6  # fp32 elements
-_SECOND_MULTIPLY, _SECOND_PLANE = 0.329, 1 / 56  # for 1024 of K: for each group, and for each token of each group
-_WAVE, _STORE = 2.026, 0.005  # a wave's start and end, and the results of each token of each group
-_IDLE_GAIN = 0.162  # idle SMs leave the others more power and more of L2
-_REDUCE, _REDUCE_ELEMENT = 0.409, 1.996e-6
-_STAGE = 0.961
-_NARROW, _NARROW_ELEMENT, _NARROW_1024 = 1.239, 0.817e-6, 0.231  # the last for each 1024 of one row
-_LIBRARY, _LIBRARY_PRODUCT, _LIBRARY_WEIGHT, _LIBRARY_X = 8.05, 1.599e-9, 0.566e-6, 0.379e-6
-_ONE_FACTOR, _RESCALE = 0.9, 2  # cuBLAS's time with one factor over that with many, and the pass that it then needs
+    Tile("bf16",  16, 512, 1, 2, 1.66, 1.32),
+    Tile("bf16",  16, 256, 1, 3, 1.74, 1.36),
+    Tile("bf16",  32, 256, 1, 2, 1.90, 1.49),
+    Tile("bf16",  48, 256, 1, 2, 2.34, 1.79),
+    Tile("bf16",  64, 256, 1, 1, 2.20, 2.20),
+    Tile("bf16",  64, 256, 2, 1, 3.66, 3.66),
+    Tile("bf16",  96, 128, 1, 2, 2.96, 2.66),
+    Tile("bf16",  96, 256, 2, 1, 4.59, 4.59),
+    Tile("bf16", 128, 128, 1, 1, 3.46, 3.46),
+    Tile("bf16", 128, 128, 2, 1, 5.52, 5.52),
+    Tile("bf16", 160, 128, 2, 1, 6.62, 6.62),
+    Tile("bf16", 192, 128, 2, 1, 7.64, 7.64),
+    Tile("bf16", 256, 128, 2, 1, 9.87, 9.87),
+    Tile("fp8",   32, 256, 1, 2, 1.49, 1.31),
+    Tile("fp8",   64, 256, 1, 2, 2.10, 1.45),
+    Tile("fp8",   96, 256, 2, 1, 3.44, 3.44),
+    Tile("fp8",  128, 256, 1, 1, 2.42, 2.42),
+    Tile("fp8",  128, 256, 2, 1, 3.96, 3.96),
+    Tile("fp8",  160, 256, 2, 1, 5.05, 5.05),
+    Tile("fp8",  192, 256, 2, 1, 5.82, 5.82),
+)  # fmt: skip
+_SPLITS = (1, 2, 3, 4, 8, 16)
+_MOST_STAGES = 8
+_SHORT_K = 512  # which a low tile takes in one step
 
-
-def _tiles(tile: Tile, problem: Problem) -> int:
-    return cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
+_LAUNCH, _STORE = 2.5, 0.0049  # the second for each token of each group, as are the others "by size"
+_WEIGHTS_PER_MICROSECOND = 3.37e6 * 32 / 17  # out of memory
+_SECOND_MULTIPLY, _SECOND_PLANE = 0.3, 1 / 56  # for 1024 of K: for each group, and by size
+# A busy chip lowers its clock, and more so in a long call.
+_BUSY, _BUSY_AND_LONG, _LONG = 0.11, 0.08, 300
+# Handing sums over: once, and again by size; then for each program that hands over to the same one.
+_EXCHANGE, _EXCHANGE_BY_SIZE, _PARTNER, _PARTNER_BY_SIZE = 0.75, 0.0029, 0.25, 0.0022
+# Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
+_STRADDLE, _STRADDLE_BY_SIZE, _L2_MISSES, _L2_BYTES = 0.17, 0.0028, 0.1, 25e6
+_PASS, _PASS_ELEMENT, _PASS_ROW = 1.12, 1.15e-6, 0.097  # over x. The last is for 1024 of FP8's one program for a row
+_LIBRARY, _LIBRARY_PRODUCT, _LIBRARY_WEIGHT, _LIBRARY_X = 10.5, 1.54e-9, 0.44e-6, 0.68e-6
+_CANDIDATES = 12
 
 
 def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float:
-    m, n, k = size_class(problem.m), problem.n, problem.k
-    span = passes.span_of(problem, config.splits, config.block_k)
-    splits = cdiv(k, span)
-    programs = _tiles(tile, problem) * splits
-    per_unit: float = cdiv(programs, target.units)
-    # Scales that were not inspected, or are not small, take a second multiplication.
-    extra = _SECOND_MULTIPLY * tile.groups if tile.route == "bf16" and not problem.weight_info.small_scales else 0
-    extra += (passes.planes(problem) - 1) * tile.groups * tile.block_m * _SECOND_PLANE
+    m, n, k, size = size_class(problem.m), problem.n, problem.k, tile.block_m * tile.groups
+    grid = grid_of(config, problem, target, cdiv(m, tile.block_m))
+    work, thousands = grid.deal, config.block_k / 1024
+    left = work.length * work.sharers + work.longer  # steps after the waves
+    resident, sharing = cdiv(grid.programs, target.units), cdiv(work.sharers, target.units)
+    extra = (passes.planes(problem) - 1) * size * _SECOND_PLANE
+    if tile.route == "bf16" and not problem.weight_info.moderate_scales:
+        extra += _SECOND_MULTIPLY * tile.groups
+    alone, shared = tile.alone + extra, tile.shared + extra
 
-    def wave(count: int) -> float:
-        loop = span / 1024 * max(tile.alone + extra, count * (tile.shared + extra))
-        return _WAVE + _STORE * tile.block_m * tile.groups * count + loop if count else 0
-
-    waves, rest = divmod(int(per_unit), config.resident)
-    arithmetic = waves * wave(config.resident) + wave(rest)
-    if config.tail and head_columns(config, m, n, target) * 2 * TILE_ROWS < n:
-        arithmetic -= (1 - _TAIL) * wave(1) - _LAUNCH
-        per_unit -= 0.5
-    arithmetic *= 1 - _IDLE_GAIN + _IDLE_GAIN * programs / target.units / per_unit
-    time = (arithmetic**4 + (n * k / _WEIGHTS_PER_MICROSECOND) ** 4) ** 0.25
-    if splits > 1:
-        time += _REDUCE + _REDUCE_ELEMENT * splits * m * n
-    if tile.route == "fp8":
-        return time + _NARROW + _NARROW_ELEMENT * m * k + _NARROW_1024 * k / 1024
-    return time if takes_x_as_it_is(problem) else time + _STAGE
+    run = cdiv(left, work.sharers) * thousands * max(alone, sharing * shared)
+    loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
+    busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
+    time = _LAUNCH + _STORE * size * resident * (work.waves + bool(left))
+    if left and (pieces := work.sharers * grid.steps / left) != 1:
+        time += (
+            _EXCHANGE + _EXCHANGE_BY_SIZE * size * sharing + (_PARTNER + _PARTNER_BY_SIZE * size) * max(pieces - 1, 0)
+        )
+        if not pieces.is_integer():
+            time += _STRADDLE + _STRADDLE_BY_SIZE * size * sharing
+            loop += _L2_MISSES * run * min(m * k * (1 if tile.route == "fp8" else 2) / _L2_BYTES, 1)
+    loop *= 1 + busy**2 * (_BUSY + _BUSY_AND_LONG * min(loop / _LONG, 1))
+    time += math.hypot(loop**2, (n * k / _WEIGHTS_PER_MICROSECOND) ** 2) ** 0.5  # the longer, or a little more
+    if not takes_x_as_it_is(problem):
+        time += _PASS + _PASS_ELEMENT * m * k + _PASS_ROW * k / 1024 * (tile.route == "fp8")
+    return time
 
 
 def _library_time(problem: Problem) -> float:
     m, n, k = size_class(problem.m), problem.n, problem.k
-    product = _LIBRARY_PRODUCT * m * n * k
-    passes_around = _LIBRARY + _LIBRARY_WEIGHT * n * k + _LIBRARY_X * m * k
-    return passes_around + (_ONE_FACTOR * product + _RESCALE if fp8.shares_factors(problem) else product)
+    return _LIBRARY + _LIBRARY_PRODUCT * m * n * k + _LIBRARY_WEIGHT * n * k + _LIBRARY_X * m * k
 
 
-def _fitted(tile: Tile, splits: int, problem: Problem, target: Target) -> Config | None:
-    """The tile with as many programs on an SM as the grid needs, and as deep a ring as then fits."""
-    programs = _tiles(tile, problem) * cdiv(problem.k, passes.span_of(problem, splits, tile.block_k))
-    # A short K is best taken in one step.
-    depths = (max(next_power_of_two(problem.k), 128), tile.block_k) if problem.k <= 512 else (tile.block_k,)
-    for resident in range(min(cdiv(programs, target.units), tile.most_resident), 0, -1):
-        for block_k in depths:
-            config = Config(
-                route=tile.route,
-                block_m=tile.block_m,
-                block_k=block_k,
-                groups=tile.groups,
-                splits=splits,
-                resident=resident,
-            )
-            config = config._replace(stages=min(most_stages(config, problem), 8 if tile.block_m <= 32 else 6))
-            if why_illegal(config, problem, target) is None:
-                with_tail = config._replace(tail=programs > target.units)
-                return with_tail if why_illegal(with_tail, problem, target) is None else config
-    return None
+def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
+    """Each way to deal the tile, with as many programs on an SM as the grid needs and as deep a ring as then fits."""
+    tiles = cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
+    block_k = _SHORT_K if tile.block_k < problem.k <= _SHORT_K and tile.block_m <= 64 else tile.block_k
+    # How many tiles the experts have is only guessed here, so whatever is left after the waves must be shared.
+    guessed = problem.stack and problem.stack.offsets and tiles > target.units * tile.most_resident
+    steps = cdiv(problem.k, block_k)
+    for splits in sorted({min(splits, steps) for splits in _SPLITS[2 if guessed else 0 :]}):
+        resident = min(cdiv(tiles * splits, target.units), tile.most_resident)
+        config = Config(
+            route=tile.route,
+            block_m=tile.block_m,
+            block_k=block_k,
+            groups=tile.groups,
+            splits=splits,
+            resident=resident,
+        )
+        config = config._replace(stages=max(min(most_stages(config, problem), _MOST_STAGES), 1))
+        if why_illegal(config, problem, target) is None:
+            yield config
+            if splits > 1 and tiles > target.units * resident:
+                yield config._replace(held_waves=1)
 
 
-def _estimates(problem: Problem, target: Target) -> Iterator[tuple[float, Config]]:
-    m = size_class(problem.m)
-    most_splits = 1 if problem.forced_span else min(problem.k // 512, 1024 // m, int(_MOST_PARTIALS // (m * problem.n)))
-    for tile in TILES:
-        filling = (per_unit * target.units // _tiles(tile, problem) for per_unit in (0, 1, 2))
-        for splits in sorted({max(min(count, most_splits, 64), 1) for count in filling}):
-            if config := _fitted(tile, splits, problem, target):
-                yield _time(config, tile, problem, target), config
-    if why_illegal(Config(route="library"), problem, target) is None:
-        yield _library_time(problem), Config(route="library")
+def _ranked(problem: Problem, target: Target) -> list[Config]:
+    """The fastest by estimate first."""
+    times = {
+        config: _time(config, tile, problem, target) for tile in TILES for config in _configs(tile, problem, target)
+    }
+    if why_illegal(library := Config(route="library"), problem, target) is None:
+        times[library] = _library_time(problem)
+    return sorted(times, key=times.__getitem__)
 
 
 def default_config(problem: Problem, target: Target) -> Config:
-    return min(_estimates(problem, target))[1]
+    return _ranked(problem, target)[0]
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Config]:
-    for _, config in sorted(_estimates(problem, target))[:8]:
-        yield config
-        if config.route != "library" and config.stages > 3:
-            yield config._replace(stages=config.stages // 2 + 1)
-        if config.tail:
-            yield config._replace(tail=False)
+    """The best by estimate of those that launch different work."""
+    distinct: dict[object, Config] = {}
+    for config in _ranked(problem, target):
+        grid = grid_of(config, problem, target, cdiv(problem.m, config.block_m))
+        distinct.setdefault((config._replace(splits=1, held_waves=0), grid.deal), config)
+    return iter(list(distinct.values())[:_CANDIDATES])

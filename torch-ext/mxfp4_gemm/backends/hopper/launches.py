@@ -1,46 +1,69 @@
 """The launches that a config makes on Hopper."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from ...formats.sizes import cdiv, round_up
+from ...formats.prepared import SHUFFLED, TILED
+from ...formats.sizes import cdiv, next_power_of_two, round_up, size_class
 from ...formats.tiled import TILE_K, TILE_ROWS
 from ...gemm.hopper.kernel import hopper_kernel
-from ...spec.plan import Launch, Plan, Pointer, Target, chain
-from ...spec.problem import Addressing, Epilogue, Problem
+from ...spec.checks import VECTOR_BYTES
+from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, chain
+from ...spec.problem import Addressing, Epilogue, Operand, Problem, dense
 from .. import passes, portable
 from ..schedule import schedule
 from ..stand_ins import as_dense
-from . import fp8
-from .config import Config, head_columns, registers, scale_read, takes_x_as_it_is
+from .config import Config, first_slab, fitted, grid_of, registers, scale_read, takes_x_as_it_is
+from .library import library_plan, narrow_x
+
+_BAND_TOKENS = 1024  # rows of x that the tiles of a wave share
+_FLAG_BYTES = 4 * 8  # of a group: one for each warp
+_WIDE_TILE = 128  # tokens, from which a matrix instruction outlasts the decode of the next
+_MOST_PACKET_TOKENS = 16  # above this, the packets' extra bytes cost more than their trip saves
+_REPAIR = Config(route="fp8", block_m=128, block_k=256, groups=2, stages=4)
+_MOST_ROUNDED_ELEMENTS = 1 << 27  # of an x whose scratch may be sized for its whole size class
 
 
 class KernelSpec(NamedTuple):
     """What is compiled into the kernel."""
 
+    # The operands:
     n: int
     k: int
-    span: int  # of K, per split
+    experts: bool
     planes: int
-    x_stride: int
     x_columns: int
     w: Addressing
     w_scales: Addressing
     scale_read: str
-    small_scales: bool  # see `WeightInfo`
+    # The decode, which is to bf16 by two multiplications unless one of these holds:
     fp8: bool
-    fp16: bool  # the weights are decoded to fp16 rather than bf16
+    fp16: bool
+    moderate_scales: bool
+    # The tile:
     block_m: int
+    first_slab: int
     rows: int  # of the weights, for each group
-    block_k: int
     groups: int
-    stages: int
+    block_k: int
     part: int  # columns that are decoded between matrix instructions
+    # The schedule:
+    column_tiles: int
+    band: int  # rows of tiles that are walked together
+    spans: int  # of K that the caller has forced
+    steps: int  # of each span
+    repairs: bool  # it computes only the tiles that have a wide row, after cuBLAS
+    packets: bool  # sums are handed over by `packets.py`, and not by `exchange.py`
+    slot_bytes: int  # of scratch, for one group's sums
+    # The pipeline:
+    stages: int
+    deferred_release: bool  # a stage is handed back once the next step's first matrix instruction is under way
     group_registers: int
     loader_registers: int
-    deferred_release: bool  # a stage is handed back once the next step's first matrix instruction is under way
+    baton: bool  # see `gemm/hopper/loop.py`
 
 
 class _Constants(KernelSpec):
@@ -57,80 +80,103 @@ class _Constants(KernelSpec):
 def _has_whole_blocks(problem: Problem) -> bool:
     """Whether each block of the weights is an aligned 16 bytes. The portable backend takes any others."""
     w, scales = problem.w.addressing, problem.w_scales.addressing
-    odd_scales = scales.layout == "shuffled" and (scales.column_stride != 1 or scales.fold != 0)
-    aligned = not problem.w.misalignment and (w.row_stride | w.matrix_stride) % 16 == 0
+    odd_scales = scales.layout == SHUFFLED.name and (scales.column_stride != 1 or scales.fold != 0)
+    aligned = (problem.w.misalignment | w.row_stride | w.matrix_stride) % VECTOR_BYTES == 0
     return aligned and w.column_stride == 1 and not w.fold and not odd_scales
 
 
-def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, str, int, int]:
-    """The pass before the main launch, if any. Then the name, row stride and width of the x that the kernel copies."""
+def _prepare_x(problem: Problem, target: Target, config: Config, by_library: bool) -> tuple[Plan, Operand, int]:
+    """What comes before the main launch, if anything. Then the x that the kernel copies, and its width."""
     if takes_x_as_it_is(problem):
-        return Plan(), problem.x.values.name, problem.x.values.addressing.row_stride, problem.k
+        return Plan(), problem.x.values, problem.k
     if config.route == "fp8":
-        first = fp8.narrow_x(problem, target, for_library=False)
+        first = (library_plan if by_library else narrow_x)(problem, target)
     else:
-        first = passes.stage(problem, target, TILE_K, regroup=problem.w.addressing.layout != "tiled")
-    return first, "staged", round_up(problem.k, TILE_K), round_up(problem.k, TILE_K)
+        first = passes.stage(problem, target, TILE_K, regroup=problem.w.addressing.layout != TILED.name)
+    padded_k = round_up(problem.k, TILE_K)
+    return first, dense("staged", first.buffers[0].dtype, problem.m, padded_k), padded_k
 
 
-def _constants(problem: Problem, config: Config, span: int, x_stride: int, x_columns: int) -> _Constants:
-    narrow, stages = config.route == "fp8", min(config.stages, span // config.block_k)
+def _constants(problem: Problem, config: Config, span: int, x_columns: int, repairs: bool) -> _Constants:
+    fp8, planes, steps = config.route == "fp8", passes.planes(problem), span // config.block_k
+    stages = min(config.stages, 2 * steps)  # twice a tile's steps let the next tile's loads start
+    packets = config.block_m <= _MOST_PACKET_TOKENS
     _, group_registers, loader_registers = registers(config)
     return _Constants(
         n=problem.n,
         k=problem.k,
-        span=span,
-        planes=passes.planes(problem),
-        x_stride=x_stride,
+        experts=bool(problem.stack and problem.stack.offsets),
+        planes=planes,
         x_columns=x_columns,
         w=problem.w.addressing,
         w_scales=problem.w_scales.addressing,
         scale_read=scale_read(problem),
-        small_scales=bool(problem.weight_info.small_scales),
-        fp8=narrow,
+        fp8=fp8,
         fp16=passes.staged_dtype(problem) == torch.float16,
+        moderate_scales=bool(problem.weight_info.moderate_scales),
         block_m=config.block_m,
+        first_slab=first_slab(config),
         rows=TILE_ROWS,
-        block_k=config.block_k,
         groups=config.groups,
+        block_k=config.block_k,
+        # Planes take turns with each part, so with two of them the order of the sum would follow the part's width.
+        part=16 if not fp8 and (config.block_m >= _WIDE_TILE or planes > 1) else 32,
+        column_tiles=cdiv(problem.n, config.groups * TILE_ROWS),
+        band=_BAND_TOKENS // next_power_of_two(config.block_m),
+        spans=cdiv(problem.k, span),
+        steps=steps,
         stages=stages,
-        part=16 if config.block_m >= 128 and not narrow else 32,
+        deferred_release=stages > 3,
         group_registers=group_registers,
         loader_registers=loader_registers,
-        deferred_release=config.block_m <= 128 and stages > 2,
+        baton=not fp8 and config.groups > 1 and config.block_m >= _WIDE_TILE,
+        repairs=repairs,
+        packets=packets,
+        slot_bytes=TILE_ROWS * config.block_m * torch.float32.itemsize * (2 if packets else 1),
     )
+
+
+def _plan(problem: Problem, target: Target, config: Config) -> Plan:
+    repairs = config.route == "library"
+    config = fitted(_REPAIR if repairs else config, problem)
+    span = passes.span_of(problem, 1, config.block_k)
+    first, x, x_columns = _prepare_x(problem, target, config, repairs)
+    listing, row_tiles, stack = schedule(problem, target, config.block_m)
+    spec = _constants(problem, config, span, x_columns, repairs)
+    plain = KernelSpec(*spec)
+    programs, _, splits, held_waves, work = grid_of(config, problem, target, row_tiles)
+    slot_bytes = plain.slot_bytes + _FLAG_BYTES
+    exchange = Buffer(name="exchange", shape=(programs * config.groups, slot_bytes), dtype=torch.uint8)
+
+    def main(spans: int, epilogue: Epilogue) -> Launch:
+        arguments = dict(
+            x=Pointer(x.name),
+            x_stride=x.addressing.row_stride * x.dtype.itemsize // VECTOR_BYTES,
+            # Any bytes stand in for what the kernel will not touch: a call without them compiles nothing new.
+            x_row_scales=Pointer("x_row_scales" if plain.fp8 else "w"),
+            scratch=Pointer(exchange.name if splits > 1 else "w"),
+            w=Pointer("w"),
+            w_scales=Pointer("w_scales"),
+            m=problem.m,
+            stack=stack,
+            splits=splits,
+            held_waves=held_waves,
+            **work._asdict(),
+            SPEC=spec,
+            **passes.epilogue_arguments(epilogue),
+        )
+        options = {"num_warps": 4, "maxnreg": registers(config)[0], "launch_pdl": True, "enable_fp_fusion": False}
+        return Launch(kernel=hopper_kernel, grid=(programs, 1, 1), arguments=arguments, options=options)
+
+    scratch = Plan(buffers=(exchange,) if splits > 1 else ())
+    return chain(first, listing, scratch, passes.split_k(problem, target, span, main))
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     if not _has_whole_blocks(problem):
         return portable.plan(problem, target, portable.default_config(as_dense(problem), target))
-    if config.route == "library":
-        return fp8.library_plan(problem, target)
-    span = passes.span_of(problem, config.splits, config.block_k)
-    first, x, x_stride, x_columns = _prepare_x(problem, target, config)
-    listing, row_tiles, stack = schedule(problem, target, config.block_m)
-
-    def main(splits: int, epilogue: Epilogue, tile: Config = config, share: range | None = None) -> Launch:
-        """Over all columns of tiles, or a share of them."""
-        arguments = dict(
-            x=Pointer(x),
-            x_row_scales=Pointer("x_rows") if tile.route == "fp8" else None,
-            w=Pointer("w"),
-            w_scales=Pointer("w_scales"),
-            m=problem.m,
-            stack=stack,
-            first_column=None if share is None else share.start,
-            columns=None if share is None else len(share),
-            SPEC=_constants(problem, tile, span, x_stride, x_columns),
-            **passes.epilogue_arguments(epilogue, constant_strides=True),
-        )
-        columns = cdiv(problem.n, tile.groups * TILE_ROWS) if share is None else len(share)
-        options = {"num_warps": 4, "maxnreg": registers(tile)[0], "launch_pdl": True, "enable_fp_fusion": False}
-        return Launch(kernel=hopper_kernel, grid=(row_tiles * columns, splits, 1), arguments=arguments, options=options)
-
-    if config.tail and span >= problem.k and stack is None:
-        # A tail with no columns launches nothing. It stays in the plan, so that every M of a class compiles the same.
-        head = head_columns(config, problem.m, problem.n, target)
-        shares = {config: range(head), config._replace(groups=1): range(2 * head, cdiv(problem.n, TILE_ROWS))}
-        return chain(first, Plan(launches=tuple(main(1, problem.epilogue, *pair) for pair in shares.items())))
-    return chain(first, listing, passes.split_k(problem, target, span, main))
+    rows = size_class(problem.m)
+    if problem.stack or problem.hints or config.route == "library" or rows * problem.k > _MOST_ROUNDED_ELEMENTS:
+        return _plan(problem, target, config)
+    # Each kernel masks its rows by `m`, so grids and scratch for the class's largest M serve every other.
+    return _plan(dataclasses.replace(problem, m=rows), target, config)._replace(rows=problem.m)

@@ -16,6 +16,11 @@ from . import layouts
 from .fp8 import E5M2_SPAN, look_up
 from .layouts import indices
 
+# Moderate scales decode to the weights over 2^BF16_HEADROOM, so that the factor of a scale up to 2^8 is a bf16.
+BF16_HEADROOM = gl.constexpr(7)
+FP16_SCALE = gl.constexpr(128)  # what a row scale becomes in fp16
+_LARGEST_FP16_EXPONENT = gl.constexpr(30)
+
 
 @gluon.jit
 def _pick(items: gl.tensor, INDEX: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
@@ -49,26 +54,31 @@ def load_words(tile: gl.shared_memory_descriptor, SPEC: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def _factors(words: gl.tensor, selector: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Two bytes of each word of scales, as 16-bit floats. Small ones come times 2^126, or times 2^14 as fp16."""
+def _factors(
+    words: gl.tensor, selector: gl.tensor, row_scales: gl.tensor, SPEC: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Two bytes of each word of scales as 16-bit floats, to multiply the tiny floats below by. Both halves at once."""
     if SPEC.fp16:
-        # The exponent is the byte less 98, in both halves at once. Only blocks of zeros have lower scales.
+        # The row scale becomes the largest exponent. Only blocks of zeros come out too high, or wrap around.
+        shift = (_LARGEST_FP16_EXPONENT - row_scales & 0xFFFF) * 0x10001
         return gl.inline_asm_elementwise(
-            """{ .reg .b32 pair, least;
-            prmt.b32 pair, $2, 0, $3;    mov.b32 least, 0x00620062;    max.s16x2 pair, pair, least;
-            mad.lo.u32 pair, pair, 1024, 0x77fe7800;    mov.b32 {$0, $1}, pair; }""",
-            "=h,=h,r,r",
-            [words, selector],
+            """{ .reg .b32 pair, most;
+            prmt.b32 pair, $2, 0, $3;    add.u16x2 pair, pair, $4;
+            mov.b32 most, 0x001e001e;    min.u16x2 pair, pair, most;
+            shl.b32 pair, pair, 10;      mov.b32 {$0, $1}, pair; }""",
+            "=h,=h,r,r,r",
+            [words, selector, shift],
             (gl.float16,) * 2,
             is_pure=True,
             pack=1,
         )
-    elif SPEC.small_scales:
+    elif SPEC.moderate_scales:
+        # The scale times 2^126, less the headroom. A block of zeros may carry into the sign, and is zeros still.
         return gl.inline_asm_elementwise(
             """{ .reg .b32 pair;
-            prmt.b32 pair, $2, 0, $3;    mad.lo.u32 pair, pair, 128, 0x3f003f00;    mov.b32 {$0, $1}, pair; }""",
-            "=h,=h,r,r",
-            [words, selector],
+            prmt.b32 pair, $2, 0, $3;    mad.lo.u32 pair, pair, 128, $4;    mov.b32 {$0, $1}, pair; }""",
+            "=h,=h,r,r,r",
+            [words, selector, (126 - BF16_HEADROOM << 7) * 0x10001],
             (gl.bfloat16,) * 2,
             is_pure=True,
             pack=1,
@@ -105,9 +115,9 @@ def load_scales(
     else:
         words = tile.load(LAYOUT)
     if SCALES.layout == "tiled" and not SPEC.fp8:
-        words = _by_thread(words, 1)
-        first, second = _factors(words, 0x4140, SPEC)
-        third, fourth = _factors(words, 0x4342, SPEC)
+        row_scales, words = _by_thread(row_scales + gl.zeros_like(words), 1), _by_thread(words, 1)
+        first, second = _factors(words, 0x4140, row_scales, SPEC)
+        third, fourth = _factors(words, 0x4342, row_scales, SPEC)
         return gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(ROWS, 4, BLOCKS)
     else:
         rows, blocks = indices(ROWS, BLOCKS, LAYOUT)
@@ -117,7 +127,7 @@ def load_scales(
         if SPEC.fp8:
             scales = (words >> 8 * (byte & 3) & 255) - (row_scales - E5M2_SPAN)
         else:
-            scales, _ = _factors(words, 0x4440 + (byte & 3), SPEC)
+            scales, _ = _factors(words, 0x4440 + (byte & 3), row_scales, SPEC)
         return _twice(_twice(_by_thread(scales, 1)))
 
 
@@ -164,7 +174,8 @@ def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl
     if HALF is not None:
         pairs = _pick(pairs, HALF, 2)
         scales = _pick(scales, HALF, 2)
-    if not SPEC.small_scales:  # 2^126 times the scale may not be a bf16, so they are applied one after the other
+    if not (SPEC.fp16 or SPEC.moderate_scales):
+        # 2^126 times the scale may not be a bf16, so they are applied one after the other.
         pairs = gl.inline_asm_elementwise(
             "{ .reg .b32 factor; mov.b32 factor, 0x7e807e80; mul.rn.bf16x2 $0, $1, factor; }",
             "=r,r",

@@ -1,143 +1,172 @@
-"""One program multiplies one or two groups of weight rows by `block_m` rows of x, over one split's span of K.
+"""The Hopper GEMM. Each program stays on its SM, and works through the segments that `segments.py` deals it.
 
-The operands are swapped: only the left one of a Hopper matrix instruction can come from registers, which is where the
-weights are decoded, and only the right one can be as narrow as 8 tokens. Four warps fill a ring of tiles in shared
-memory. Four more for each group decode one part of a tile while the tensor cores multiply the part before it. That
-takes Gluon, Triton's dialect with explicit layouts and barriers. SPEC is a `KernelSpec`, from
-`backends/hopper/launches.py`.
+A tile is `block_m` rows of x, its tokens, by one or two groups of 64 rows of the weights. The operands are swapped:
+only the left one of a Hopper matrix instruction can come from registers, which is where the weights are decoded, and
+only the right one can be as narrow as 8 tokens. Four warps fill a ring of tiles in shared memory (`loads.py`), and four
+more for each group multiply them (`loop.py`). That takes Gluon, Triton's dialect with explicit layouts and barriers.
+
+SPEC is a `KernelSpec`, from `backends/hopper/launches.py`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .. import dependent_launch
-from ..addresses import BAND_ROWS, banded_tile, row_scale_offsets
+from ..addresses import row_scale_offsets, summary_offset
 from ..codec import UNIT_SCALE
 from ..epilogue import finish
-from ..schedule import locate, row_tiles, rows_of_y
-from . import layouts
-from .decode import as_operand, decode, load_scales, load_words
+from ..schedule import listed_tiles, rows_of_y
+from . import exchange, layouts, packets, segments
+from .decode import BF16_HEADROOM, FP16_SCALE
 from .fp8 import E5M2_SCALE
 from .layouts import indices
+from .library import ANY_WIDE
 from .loads import load_loop, prefetch
+from .loop import multiply, pass_baton, take_baton
+from .records import Deal, Operands, Ring, Segment, Turn
+
+_LOADER_THREADS = gl.constexpr(128)
 
 
 @gluon.jit
-def _receive(
-    step: gl.tensor, ring: gl.tuple, start: gl.tensor, row_scales: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """Waits for a step's tiles, and takes the group's words and scales into registers."""
-    _, w_tiles, scale_tiles, filled, _ = ring
-    slot = step % SPEC.stages
-    mbarrier.wait(filled.index(slot), step // SPEC.stages & 1)
-    scales = load_scales(scale_tiles.index(slot * SPEC.groups + GROUP), start + step * SPEC.block_k, row_scales, SPEC)
-    return load_words(w_tiles.index(slot * SPEC.groups + GROUP), SPEC), scales
-
-
-@gluon.jit
-def _multiply_loop(
-    ring: gl.tuple, start: gl.tensor, steps: gl.tensor, row_scales: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr
-) -> gl.tensor:
-    PARTS: gl.constexpr = SPEC.block_k // SPEC.part
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SPEC.block_m, 32 if SPEC.fp8 else 16])
-    # FP8 instructions keep few bits of their sums, so each run of 128 starts from zero and is added to the total.
-    RUN: gl.constexpr = (128 if SPEC.fp8 else SPEC.block_k) // SPEC.part
-    x_tiles, _, _, _, emptied = ring
-    zeros = gl.zeros([SPEC.rows, SPEC.block_m], gl.float32, SUMS)
-    total = zeros
-    words, scales = _receive(0, ring, start, row_scales, GROUP, SPEC)
-    weights = decode(words, scales, 0, SPEC)
-    # Were the loop able to run no steps, ptxas would make every matrix instruction wait for the one before it.
-    for step in range(gl.maximum(steps, 1)):
-        for part in gl.static_range(PARTS):
-            if part % RUN == 0:
-                pending = hopper.warpgroup_mma_init(zeros if SPEC.fp8 else total)
-            for plane in gl.static_range(SPEC.planes):
-                tokens = x_tiles.index(step % SPEC.stages * SPEC.planes + plane).slice(SPEC.part * part, SPEC.part, 1)
-                pending = hopper.warpgroup_mma(
-                    as_operand(weights, SUMS, SPEC),
-                    tokens.permute((1, 0)),
-                    pending,
-                    use_acc=not SPEC.fp8 or part % RUN > 0,
-                    is_async=True,
-                )
-            if SPEC.deferred_release and part == 0 and SPEC.stages * SPEC.block_k < SPEC.span:
-                mbarrier.arrive(emptied.index((step + SPEC.stages - 1) % SPEC.stages), pred=step > 0)
-            if part % RUN >= 2:  # frees the registers of an earlier part
-                pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(2 * SPEC.planes, deps=[pending]))
-            if part == PARTS - 1:
-                words, scales = _receive(gl.minimum(step + 1, steps - 1), ring, start, row_scales, GROUP, SPEC)
-            weights = decode(words, scales, (part + 1) % PARTS, SPEC)
-            if part % RUN == RUN - 1:
-                # Nothing stays in flight across the loop's edge: there ptxas has read sums before waiting for them.
-                sums = hopper.warpgroup_mma_wait(0, deps=[pending])
-                total = total + sums if SPEC.fp8 else sums
-        if not SPEC.deferred_release and SPEC.stages * SPEC.block_k < SPEC.span:
-            mbarrier.arrive(emptied.index(step % SPEC.stages))
-    return total
-
-
-@gluon.jit
-def _row_scales(w_scales: gl.tensor, rows: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    PADDED_N: gl.constexpr = (SPEC.n + 63) // 64 * 64
+def _row_scales(operands: Operands, segment: Segment, rows: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    PADDED_N: gl.constexpr = (SPEC.n + SPEC.rows - 1) // SPEC.rows * SPEC.rows
+    w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
     return gl.load(w_scales + row_scale_offsets(rows, SPEC.w_scales), mask=rows < PADDED_N, other=0).to(gl.int32)
 
 
 @gluon.jit
-def _root(row_scale: gl.tensor) -> gl.tensor:
-    """The square root of the power of two by which a row of FP8 was divided. Row scales are even."""
-    return (row_scale.to(gl.int32) + (2 * UNIT_SCALE - E5M2_SCALE) << 22).to(gl.float32, bitcast=True)
+def _root(row_scale: gl.tensor, NEW_SCALE: gl.constexpr) -> gl.tensor:
+    """The square root of the power of two that turned a row scale into NEW_SCALE. Both are even."""
+    return (row_scale.to(gl.int32) + (2 * UNIT_SCALE - NEW_SCALE) << 22).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
-def _compute(
-    sources: gl.tuple,
-    ring: gl.tuple,
-    place: gl.tuple,
-    epilogue: gl.tuple,
+def _finish_slab(
+    sums: gl.tensor,
+    segment: Segment,
+    operands: Operands,
     stack: gl.tuple,
+    output: gl.tuple,
+    FIRST_TOKEN: gl.constexpr,
     GROUP: gl.constexpr,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    """All that one group's warps do. Two groups fall out of step, and so fill each other's pauses."""
-    _, w, w_scales = sources
-    m, first_m, height, first_n, start, steps = place
-    x_row_scales, output, matrix = epilogue
-    first_n += GROUP * SPEC.rows
-    prefetch(w, w_scales, first_n, start, SPEC)
-    dependent_launch.wait()
-    if SPEC.fp8:
-        features, _ = indices(SPEC.rows, SPEC.block_k // 32, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1))
-        row_scales = _row_scales(w_scales, first_n + features, SPEC)
-    else:
-        row_scales = 0
-    total = layouts.from_instruction_rows(_multiply_loop(ring, start, steps, row_scales, GROUP, SPEC)).permute(1, 0)
-
-    RESULTS: gl.constexpr = layouts.results(SPEC.block_m, SPEC.rows)
-    total = gl.convert_layout(total, RESULTS, assert_trivial=True)
-    tokens, features = indices(SPEC.block_m, SPEC.rows, RESULTS)
-    present, columns = tokens < height, first_n + features
-    if SPEC.fp8:
-        root = _root(gl.load(x_row_scales + first_m + tokens, mask=present, other=0))
-        root *= _root(_row_scales(w_scales, columns, SPEC))
+    """Undoes what was done to bring the operands into their type's range, and stores."""
+    RESULTS: gl.constexpr = layouts.results(sums.shape[1], SPEC.rows)
+    total = gl.convert_layout(layouts.from_instruction_rows(sums).permute(1, 0), RESULTS, assert_trivial=True)
+    tokens, features = indices(sums.shape[1], SPEC.rows, RESULTS)
+    # A thread's tokens differ by constants. Said so, each address takes one instruction.
+    own, later = tokens % 8 // 2 * 2, FIRST_TOKEN + tokens // 8 * 8 + tokens % 2
+    present, rows = later < segment.height - own, segment.first_m + own + later.to(gl.int64)
+    columns = segment.first_n + GROUP * SPEC.rows + features
+    if SPEC.fp8 or SPEC.fp16:
+        root = _root(_row_scales(operands, segment, columns, SPEC), E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
+        if SPEC.fp8:
+            root = root * _root(gl.load(operands.x_row_scales + rows, mask=present, other=0), E5M2_SCALE)
         total = total * root * root  # in two halves, because the whole factor may lie outside fp32's range
-    rows = rows_of_y(gl.program_id(1).to(gl.int64) * m + first_m + tokens, matrix, m, stack)
-    finish(total, rows, columns, present & (columns < SPEC.n), matrix, output, EPILOGUE)
+    elif SPEC.moderate_scales:
+        total *= 1 << BF16_HEADROOM
+    if SPEC.spans > 1:
+        rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
+    rows, inside = rows_of_y(rows, segment.matrix, operands.m, stack), present & (columns < SPEC.n)
+    finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE)
 
 
 @gluon.jit
-def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
-    """Each stage's tiles, a barrier that passes when they are filled, and one that passes when they are emptied."""
+def _compute_segment(
+    segment: Segment,
+    operands: Operands,
+    stack: gl.tuple,
+    output: gl.tuple,
+    ring: Ring,
+    turn: Turn,
+    work: Deal,
+    GROUP: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> Turn:
+    if SPEC.fp8 or SPEC.fp16:
+        features = indices(SPEC.rows, SPEC.block_k // 32, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1))[0]
+        row_scales = _row_scales(operands, segment, segment.first_n + GROUP * SPEC.rows + features, SPEC)
+    else:
+        row_scales = 0
+    slabs, turn = multiply(ring, turn, segment.k, segment.steps, row_scales, GROUP, SPEC)
+    if segment.closes:
+        if not segment.opens:
+            first = segments.first_sharer(work, SPEC)
+            if SPEC.packets:
+                slabs = (packets.collect(slabs[0], operands.scratch, first, GROUP, SPEC),)
+            else:
+                slabs = exchange.collect(slabs, operands.scratch, first, GROUP, SPEC)
+        for slab in gl.static_range(len(slabs)):
+            _finish_slab(slabs[slab], segment, operands, stack, output, slab * SPEC.first_slab, GROUP, SPEC, EPILOGUE)
+    elif SPEC.packets:
+        packets.hand_over(slabs[0], operands.scratch, GROUP, SPEC)
+    else:
+        exchange.hand_over(slabs, operands.scratch, GROUP, SPEC)
+    return turn
+
+
+@gluon.jit
+def _compute(
+    operands: Operands,
+    stack: gl.tuple,
+    output: gl.tuple,
+    ring: Ring,
+    work: Deal,
+    GROUP: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    """All that one group's warps do."""
+    turn = Turn(stage=0, phase=0)
+    if SPEC.groups - 1 == GROUP:
+        pass_baton(GROUP, SPEC)
+    for index in range(segments.count(work, SPEC)):
+        segment = segments.segment(index, work, operands, stack, SPEC)
+        if index == 0:
+            prefetch(operands, segment, GROUP, SPEC)
+            dependent_launch.wait()
+        if not SPEC.repairs or segment.steps > 0:
+            turn = _compute_segment(segment, operands, stack, output, ring, turn, work, GROUP, SPEC, EPILOGUE)
+    if GROUP == 0:
+        take_baton(GROUP, SPEC)  # so that no barrier is left half passed
+
+
+@gluon.jit
+def _work(
+    operands: Operands,
+    stack: gl.tuple,
+    output: gl.tuple,
+    ring: Ring,
+    work: Deal,
+    JOB: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    """The groups come first, and the loader last."""
+    if SPEC.groups > JOB:
+        _compute(operands, stack, output, ring, work, JOB, SPEC, EPILOGUE)
+    else:
+        load_loop(operands, stack, ring, work, SPEC)
+
+
+@gluon.jit
+def _allocate_x(X_TYPE: gl.constexpr, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.shared_memory_descriptor:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, X_TYPE.primitive_bitwidth)
+    return gl.allocate_shared_memory(X_TYPE, [SPEC.stages * SPEC.planes, TOKENS, SPEC.block_k], LAYOUT)
+
+
+@gluon.jit
+def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
     WORDS: gl.constexpr = SPEC.block_k // 8
     SCALE_WORDS: gl.constexpr = SPEC.block_k // (128 if SPEC.scale_read == "runs" else 32)
-    x_tiles = gl.allocate_shared_memory(
-        X_TYPE,
-        [SPEC.stages * SPEC.planes, SPEC.block_m, SPEC.block_k],
-        gl.NVMMASharedLayout(128, X_TYPE.primitive_bitwidth),
-    )
+    x_tiles = (_allocate_x(X_TYPE, SPEC.first_slab, SPEC),)
+    if SPEC.block_m > SPEC.first_slab:
+        x_tiles += (_allocate_x(X_TYPE, SPEC.block_m - SPEC.first_slab, SPEC),)
     w_tiles = gl.allocate_shared_memory(
         gl.int32, [SPEC.stages * SPEC.groups, SPEC.rows, WORDS], layouts.shared_words(SPEC.rows, WORDS, SPEC.w)
     )
@@ -146,81 +175,46 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     )
     filled = gl.allocate_shared_memory(gl.int64, [SPEC.stages, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [SPEC.stages, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SPEC.stages):
-        mbarrier.init(filled.index(slot), count=129 if SPEC.scale_read == "bytes" else 128)
-        mbarrier.init(emptied.index(slot), count=SPEC.groups)
-    return x_tiles, w_tiles, scale_tiles, filled, emptied
+    for stage in gl.static_range(SPEC.stages):
+        mbarrier.init(filled.index(stage), count=_LOADER_THREADS + (SPEC.scale_read == "bytes"))
+        mbarrier.init(emptied.index(stage), count=SPEC.groups)
+    return Ring(x=x_tiles, w=w_tiles, scales=scale_tiles, filled=filled, emptied=emptied)
 
 
-@gluon.jit(do_not_specialize=["m", "first_column", "columns"])
+@gluon.jit(do_not_specialize=["x_stride", "m", "splits", "held_waves", *Deal._fields])
 def hopper_kernel(
     x: gl.tensor,
+    x_stride: gl.tensor,
     x_row_scales: gl.tensor,
     w: gl.tensor,
     w_scales: gl.tensor,
-    output: gl.tuple,
     m: gl.tensor,
     stack: gl.tuple,
-    first_column: gl.tensor,
-    columns: gl.tensor,
+    output: gl.tuple,
+    scratch: gl.tensor,
+    splits: gl.tensor,
+    held_waves: gl.tensor,
+    row_tiles: gl.tensor,
+    waves: gl.tensor,
+    sharers: gl.tensor,
+    length: gl.tensor,
+    longer: gl.tensor,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    """The grid covers `columns` columns of tiles from `first_column` on, or all if those are None."""
-    BLOCK_N: gl.constexpr = SPEC.groups * SPEC.rows
-    COLUMN_TILES: gl.constexpr = (SPEC.n + BLOCK_N - 1) // BLOCK_N
-    tile_m, tile_n = banded_tile(
-        gl.program_id(0), row_tiles(m, stack, SPEC.block_m), COLUMN_TILES if columns is None else columns, BAND_ROWS
-    )
-    if first_column is not None:
-        tile_n += first_column
-    if stack is not None:
+    if SPEC.repairs:
         dependent_launch.wait()
-    matrix, first_m, end = locate(tile_m.to(gl.int64), m, stack, SPEC.block_m)
-    if stack is not None:
-        if end == 0:
+        if gl.load(w_scales + summary_offset(0, SPEC.w_scales) + ANY_WIDE) == 0:
             return
-        w += matrix * SPEC.w.matrix_stride
-        w_scales += matrix * SPEC.w_scales.matrix_stride
-    height = gl.minimum(end - first_m, SPEC.block_m).to(gl.int32)
-    start = gl.program_id(1) * SPEC.span
-    steps = gl.cdiv(gl.minimum(SPEC.k - start, SPEC.span), SPEC.block_k)
-    place = m, first_m, height, tile_n.to(gl.int64) * BLOCK_N, start, steps
-    sources, ring = (x, w, w_scales), _allocate_ring(x.dtype.element_ty, SPEC)
-    if SPEC.groups == 1:
-        gl.warp_specialize(
-            [
-                (
-                    _compute,
-                    (sources, ring, place, (x_row_scales, output, matrix), stack, 0, SPEC, EPILOGUE),
-                ),
-                (load_loop, (sources, ring, place, SPEC)),
-            ],
-            [4],
-            [SPEC.loader_registers],
-        )
+    ring = _allocate_ring(x.dtype.element_ty, SPEC)
+    if SPEC.experts:
+        dependent_launch.wait()  # for the table of their tiles
+        work = segments.deal(listed_tiles(stack), SPEC.column_tiles, SPEC.steps, gl.num_programs(0), splits, held_waves)
     else:
-        gl.warp_specialize(
-            [
-                (
-                    _compute,
-                    (sources, ring, place, (x_row_scales, output, matrix), stack, 0, SPEC, EPILOGUE),
-                ),
-                (
-                    _compute,
-                    (
-                        sources,
-                        ring,
-                        place,
-                        (x_row_scales, output, matrix),
-                        stack,
-                        gl.constexpr(1),
-                        SPEC,
-                        EPILOGUE,
-                    ),
-                ),
-                (load_loop, (sources, ring, place, SPEC)),
-            ],
-            [4, 4],
-            [SPEC.group_registers, SPEC.loader_registers],
-        )
+        work = Deal(row_tiles=row_tiles, waves=waves, sharers=sharers, length=length, longer=longer)
+    operands = Operands(x=x, x_stride=x_stride, x_row_scales=x_row_scales, w=w, w_scales=w_scales, m=m, scratch=scratch)
+    gl.warp_specialize(
+        [(_work, (operands, stack, output, ring, work, job, SPEC, EPILOGUE)) for job in (0, 1, 2)[: SPEC.groups + 1]],
+        [4 for _ in (0, 1)[: SPEC.groups]],
+        [SPEC.group_registers if job < SPEC.groups else SPEC.loader_registers for job in (1, 2)[: SPEC.groups]],
+    )

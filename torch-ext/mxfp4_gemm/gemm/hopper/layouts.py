@@ -86,6 +86,12 @@ def from_instruction_rows(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
+def sums(tokens: int, fp8: bool) -> gl.NVMMADistributedLayout:
+    """Where a matrix instruction leaves its result."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 32 if fp8 else 16])
+
+
+@gluon.constexpr_function
 def results(tokens: int, rows: int) -> gl.DistributedLinearLayout:
     """The sums after `from_instruction_rows`, transposed."""
     registers = [[0, 1], [1, 0], *([token, 0] for token in _powers(8, tokens))]

@@ -9,11 +9,20 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from .. import dependent_launch
 from ..addresses import data_offsets, scale_offsets
-from . import layouts
+from . import layouts, segments
 from .layouts import indices
+from .loop import next_turn
+from .records import Deal, Operands, Ring, Segment, Turn
 
+_PREFETCH_K = gl.constexpr(1024)
 # Renamed in Triton 3.8.
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+@gluon.jit
+def _anew(value: gl.tensor) -> gl.tensor:
+    """The same 32 bits, hidden from the compiler, which would keep all that follows from them in registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -25,15 +34,23 @@ def _inside(rows: gl.tensor, columns: gl.tensor, row: gl.tensor, k: gl.tensor, S
 
 @gluon.jit
 def _copy_x(
-    tile: gl.shared_memory_descriptor, x: gl.tensor, height: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
+    tile: gl.shared_memory_descriptor,
+    x: gl.tensor,
+    stride: gl.tensor,
+    height: gl.tensor,
+    k: gl.tensor,
+    SPEC: gl.constexpr,
 ) -> None:
-    """`x` points at the tile's first row."""
+    """`x` points at the tile's first row, and `stride` counts vectors."""
     VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
-    rows, columns = indices(SPEC.block_m, SPEC.block_k, layouts.coalesced(SPEC.block_k, VECTOR, 8))
-    inside = rows < height
+    rows, columns = indices(tile.shape[0], SPEC.block_k, layouts.coalesced(SPEC.block_k, VECTOR, 8))
+    # The loader's threads cover 16 rows at a time. So `later` is a constant for each copy, and takes no register.
+    own, later = rows % 16, rows // 16 * 16
+    inside = later < _anew(height) - own
     if SPEC.x_columns % SPEC.block_k:
         inside &= columns // 32 * 32 < SPEC.x_columns - k
-    _copy(tile, x + k + columns + rows.to(gl.int64) * SPEC.x_stride, mask=inside)
+    first = x + k + columns + own.to(gl.uint32).to(gl.int64) * stride * VECTOR
+    _copy(tile, first + _anew(stride).to(gl.int64) * (later * VECTOR), mask=inside)
 
 
 @gluon.jit
@@ -76,26 +93,33 @@ def _copy_scales(
 
 
 @gluon.jit
-def load_loop(sources: gl.tuple, ring: gl.tuple, place: gl.tuple, SPEC: gl.constexpr) -> None:
-    x, w, w_scales = sources
-    x_tiles, w_tiles, scale_tiles, filled, emptied = ring
-    m, first_m, height, first_n, start, steps = place
-    dependent_launch.wait()
-    dependent_launch.release()
-    for step in range(steps):
-        k, slot = start + step * SPEC.block_k, step % SPEC.stages
-        mbarrier.wait(emptied.index(slot), (step // SPEC.stages & 1) ^ 1)
-        for group in gl.static_range(SPEC.groups):
-            row = first_n + group * SPEC.rows
-            _copy_weights(w_tiles.index(slot * SPEC.groups + group), w, row, k, SPEC)
-            _copy_scales(scale_tiles.index(slot * SPEC.groups + group), w_scales, row, k, SPEC)
-        for plane in gl.static_range(SPEC.planes):
-            _copy_x(
-                x_tiles.index(slot * SPEC.planes + plane), x + (first_m + plane * m) * SPEC.x_stride, height, k, SPEC
-            )
-        async_copy.mbarrier_arrive(filled.index(slot), increment_count=False)
-        if SPEC.scale_read == "bytes":
-            mbarrier.arrive(filled.index(slot))  # for the plain stores
+def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC: gl.constexpr) -> None:
+    """It runs on into the next segment, so that those loads overlap the end of this one."""
+    VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
+    turn, stride = Turn(stage=0, phase=1), operands.x_stride.to(gl.uint32)
+    for index in range(segments.count(work, SPEC)):
+        segment = segments.segment(index, work, operands, stack, SPEC)
+        w = operands.w + segment.matrix * SPEC.w.matrix_stride
+        w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
+        if index == 0:
+            dependent_launch.wait()
+            dependent_launch.release()
+        for step in range(segment.steps):
+            k, stage = segment.k + step * SPEC.block_k, turn.stage
+            mbarrier.wait(ring.emptied.index(stage), turn.phase)
+            for group in gl.static_range(SPEC.groups):
+                row = segment.first_n + group * SPEC.rows
+                _copy_weights(ring.w.index(stage * SPEC.groups + group), w, row, k, SPEC)
+                _copy_scales(ring.scales.index(stage * SPEC.groups + group), w_scales, row, k, SPEC)
+            for plane in gl.static_range(SPEC.planes):
+                for slab in gl.static_range(len(ring.x)):
+                    x = operands.x + (segment.first_m + plane * operands.m + slab * SPEC.first_slab) * stride * VECTOR
+                    tile = ring.x[slab].index(stage * SPEC.planes + plane)
+                    _copy_x(tile, x, stride, segment.height - slab * SPEC.first_slab, k, SPEC)
+            async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+            if SPEC.scale_read == "bytes":
+                mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
+            turn = next_turn(turn, SPEC)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -116,9 +140,12 @@ def _prefetch_runs(pointers: gl.tensor, wanted: gl.tensor, size: gl.tensor) -> N
 
 
 @gluon.jit
-def prefetch(w: gl.tensor, scales: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr) -> None:
+def prefetch(operands: Operands, segment: Segment, GROUP: gl.constexpr, SPEC: gl.constexpr) -> None:
     """Asks L2 for a group's first weights. That is safe while an earlier kernel runs, because L2 sees every write."""
-    depth = gl.minimum(SPEC.k - k, min(SPEC.span, 1024))
+    w = operands.w + segment.matrix * SPEC.w.matrix_stride
+    scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
+    row, k = segment.first_n + GROUP * SPEC.rows, segment.k
+    depth = gl.minimum(SPEC.k - k, gl.minimum(segment.steps * SPEC.block_k, _PREFETCH_K))
     # One thread asks for each run of rows whose bytes are contiguous, and the runs are dealt over the warps.
     threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     order = threads % 32 * 4 + threads // 32

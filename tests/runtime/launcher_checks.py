@@ -1,0 +1,72 @@
+"""What `test_launcher.py` runs, each in a process of its own. Importing this puts the driver's stub in place."""
+
+import functools
+from unittest import mock
+
+import torch
+import triton
+
+import calls
+import mxfp4_gemm
+import stubbed_gpu
+from mxfp4_gemm.runtime import launch, prepare
+
+stubbed_gpu.install()
+X, DATA, SCALES = calls.operands(16, 128, 4096)
+WEIGHT, STACK = mxfp4_gemm.prepare_weight(DATA, SCALES), mxfp4_gemm.prepare_weight(DATA[None], SCALES[None])
+BIAS, ENDS = torch.ones(128), torch.tensor([16], dtype=torch.int32)
+# Between them they have scratch, nested tuples, floats, None and constants among their kernels' arguments.
+CALLS = [
+    functools.partial(mxfp4_gemm.matmul, X, WEIGHT),
+    functools.partial(mxfp4_gemm.matmul, X, WEIGHT, quantize_input=True, bias=BIAS),
+    functools.partial(mxfp4_gemm.grouped_matmul, X, STACK, ENDS),
+    functools.partial(
+        mxfp4_gemm.gemm_a4w4, DATA[:16], DATA, SCALES[:16], SCALES, BIAS, torch.bfloat16, 0.5, 2.0, False
+    ),
+]
+
+
+def launches(call):
+    """What reaches the driver, with the addresses of the call's own allocations named, and Triton's count of them."""
+    made, empty = [], torch.empty
+    with (
+        mock.patch.object(torch, "empty", lambda *sizes, **options: made.append(empty(*sizes, **options)) or made[-1]),
+        mock.patch.object(launch, "start", wraps=launch.start) as start,
+    ):
+        stubbed_gpu.seen.clear()
+        call()
+    own, names = {tensor.data_ptr() for tensor in made}, {}
+
+    def named(value):
+        return (
+            names.setdefault(value, f"buffer {len(names)}") if value in own or value >= stubbed_gpu.SCRATCH else value
+        )
+
+    return [seen._replace(parameters=[*map(named, seen.parameters)]) for seen in stubbed_gpu.seen], start.call_count
+
+
+def compare(release):
+    assert triton.__version__.startswith(f"{release}.")
+    for call in CALLS:
+        (first, dispatched), second = launches(call), launches(call)
+        assert dispatched == len(first) > 0 and all(seen.overlaps for seen in first)
+        assert second == (first, 0), (first, second)
+    # Another M of the size class repeats that plan.
+    fewer_rows = functools.partial(mxfp4_gemm.matmul, X[:11], WEIGHT, quantize_input=True, bias=BIAS)
+    repeated = launches(fewer_rows)
+    prepare.forget()
+    assert repeated == (launches(fewer_rows)[0], 0)
+
+
+def in_another_order():
+    found = []
+    triton.knobs.compilation.listener = lambda cache_hit, **details: found.append(cache_hit)
+    for call in reversed(CALLS):
+        call()
+    assert found and all(found), found
+
+
+def as_unknown():
+    with mock.patch.object(triton, "__version__", "3.99.0"):
+        first = launches(CALLS[0])
+        assert launches(CALLS[0]) == first and first[1] == 1

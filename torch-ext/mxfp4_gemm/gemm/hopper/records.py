@@ -1,0 +1,53 @@
+"""The records that the Hopper kernel's parts pass to each other. Their fields are run-time values."""
+
+from typing import Any, NamedTuple
+
+
+class Operands(NamedTuple):
+    """Without `stack` and `output`, whose constants Triton would turn into run-time values here."""
+
+    x: Any
+    x_stride: Any  # in vectors of 16 bytes
+    x_row_scales: Any  # of FP8
+    w: Any
+    w_scales: Any
+    m: Any
+    scratch: Any  # for `exchange.py`
+
+
+class Ring(NamedTuple):
+    """Shared memory, with a stage for each of several steps."""
+
+    x: Any  # for each slab
+    w: Any
+    scales: Any
+    filled: Any  # a barrier that passes when a stage's tiles have arrived
+    emptied: Any  # and one that passes when every group has done with them
+
+
+class Turn(NamedTuple):
+    """A place in the ring."""
+
+    stage: Any
+    phase: Any  # 0 or 1, changing with each lap
+
+
+class Deal(NamedTuple):
+    """How the work is shared out: see `segments.py`."""
+
+    row_tiles: Any
+    waves: Any
+    sharers: Any  # the programs that have a run of the steps that are left after the waves
+    length: Any  # of a run
+    longer: Any  # how many of the first runs have one step more
+
+
+class Segment(NamedTuple):
+    matrix: Any
+    first_m: Any
+    height: Any  # the rows of x that exist
+    first_n: Any
+    k: Any  # its first column
+    steps: Any
+    opens: Any  # whether it has its tile's first step
+    closes: Any  # and its last
