@@ -134,3 +134,18 @@ def test_each_entry_of_a_tuning_table_serves(entry):
         stored["splits"] = 2
     assert stored.items() <= config._asdict().items()
     assert backends.module_of(target).why_illegal(config, problem, target) is None
+
+
+@pytest.mark.parametrize("block_m, block_k, resident", [(256, 128, 2), (128, 512, 1), (64, 512, 2)])
+def test_a_hopper_entry_with_room_for_one_stage_serves(tmp_path, block_m, block_k, resident):
+    """Version 1.0 took these where K was one step. The loop now needs two stages."""
+    pytest.importorskip("triton")
+    config = {"route": "bf16", "block_m": block_m, "block_k": block_k, "stages": 1, "resident": resident}
+    key = {"backend": "hopper", "arch": "sm_90", "mode": "weight_only", "layout": "tiled", "n": 128, "k": block_k}
+    (path := tmp_path / "table.json").write_text(
+        json.dumps({"version": 1, "entries": [key | {"m": 256, "config": config}]})
+    )
+    problem, target = tuning.example("weight_only", "tiled", 256, 128, block_k), backends.target_of("sm_90", 132)
+    plan = backends.module_of(target).plan(problem, target, tuning.find(tuning.read(path), problem, target))
+    spec = plan.launches[-1].arguments["SPEC"]
+    assert spec.block_m == block_m and spec.stages >= 2

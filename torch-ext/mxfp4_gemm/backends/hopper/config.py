@@ -114,9 +114,12 @@ def most_stages(config: Config, problem: Problem) -> int:
 
 
 def fitted(config: Config, problem: Problem) -> Config:
-    """With no more stages than fit, and at least two, for which its steps are shortened if need be."""
-    if most_stages(config, problem) < _FEWEST_STAGES and config.block_k > TILE_K:
-        return fitted(config._replace(block_k=config.block_k // 2), problem)
+    """With no more stages than fit, and at least two. For those it takes shorter steps, or more of the SM."""
+    if most_stages(config, problem) < _FEWEST_STAGES:
+        if config.block_k > TILE_K:
+            return fitted(config._replace(block_k=config.block_k // 2), problem)
+        if config.resident > 1:
+            return fitted(config._replace(resident=config.resident - 1), problem)
     return config._replace(stages=min(max(config.stages, _FEWEST_STAGES), most_stages(config, problem)))
 
 
