@@ -1,5 +1,6 @@
 """Every private name of torch, Triton and Python that the host code uses. Read this file first after an upgrade."""
 
+import ast
 import os
 from types import ModuleType
 from typing import Any
@@ -85,7 +86,8 @@ def settle_cache_key(function: Any) -> None:
     In Triton 3.6 a function's key depends on which of its callees were hashed earlier. This hashes them all first.
     """
     if function.hash is None:
-        names = function.fn.__code__.co_names
+        nodes = (node for node in ast.walk(function.parse()) if isinstance(node, ast.Name | ast.Attribute))
+        names = dict.fromkeys(node.id if isinstance(node, ast.Name) else node.attr for node in nodes)
         values = [function.fn.__globals__.get(name) for name in names]
         values += [vars(value).get(name) for value in values if isinstance(value, ModuleType) for name in names]
         for value in values:
