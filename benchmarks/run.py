@@ -99,9 +99,7 @@ def main() -> None:
         suite: dict[str, Any] = {group: [each.name for each in members] for group, members in groups}
         results[name] = suite = suite | {"rows": [rows[job] for job in own]}
         Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
-        print(
-            report.times(suite), report.summary(suite), report.by_rows(suite) * (name == "drawn"), sep="\n", flush=True
-        )
+        print(report.times(suite), (report.by_rows if name == "drawn" else report.summary)(suite), sep="\n", flush=True)
         if importlib.util.find_spec("matplotlib"):
             report.chart(suite, device, Path(f"{stem}.{name}.png"))
     if "costs" in names:

@@ -13,6 +13,7 @@ import oracle
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
 
+import drawn  # noqa: E402
 import report  # noqa: E402
 from workload import ExpertShape, ExpertWorkload, Shape, Workload  # noqa: E402
 
@@ -30,6 +31,25 @@ def test_the_summary_takes_the_better_peer_on_each_shape():
     assert report.summary(SUITE).splitlines()[-1] == (
         "| Ours | 2.00× (1.00×) | 2.12× (2.00×) | 1.22× (0.50×) | 1.00× (0.50×) |"
     )
+
+
+def test_the_headline_splits_the_shapes_by_their_rows():
+    times = {"Read": 1, "Dense": 6, "A": 8, "B": 3, "Ours": 4, "W4A4": 2, "A, raw": 5, "Raw": 10}
+    rows = [{"shape": [m, 64, 64], "microseconds": times | {"Ours": ours}} for m, ours in ((32, 2), (33, 4), (128, 8))]
+    table = report.by_rows(SUITE | {"ours": ["Ours", "W4A4"], "pair": ["A, raw", "Raw"], "rows": rows}).splitlines()
+    assert table[2] == "| Ours against A | 2.00× (1.00×) | 4.00× (4.00×) | 1.00× (1.00×) |"
+    assert table[5] == "| Ours against the better of A and Dense | 1.50× (0.75×) | 3.00× (3.00×) | 0.75× (0.75×) |"
+    assert table[6].endswith("| 1.50× (1.50×) |") and table[7].endswith("| 0.50× (0.50×) |")
+
+
+def test_a_seed_draws_one_m_from_each_part_of_the_range():
+    assert drawn.shapes(5) == drawn.shapes(5) != drawn.shapes(6) and len(drawn.shapes(5)) == 32
+    for index, (m, _, k) in enumerate(drawn.shapes(5)):
+        assert 4096 ** (index / 32) - 0.5 <= m <= 4096 ** ((index + 1) / 32) + 0.5 and k % 32 == 0
+
+
+def test_the_drawn_layers_are_a_ranks_shards():
+    assert drawn.layers(drawn.MODELS["Llama-3-70B"], 8) == [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
 
 
 @pytest.mark.parametrize("n", [64, 128])
@@ -63,9 +83,10 @@ def test_the_experts_floor_counts_only_those_with_rows():
 def test_the_performance_page_shows_the_committed_results():
     results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    suites = [results[name] for name in ("standard", "models", "experts")]
+    suites = [results[name] for name in ("standard", "experts")]
     for table in (
-        *map(report.times, suites),
+        report.by_rows(results["drawn"]),
+        *map(report.times, [results["drawn"], *suites]),
         *map(report.summary, suites),
         *report.costs(results["costs"]).split("\n\n"),
     ):
