@@ -19,7 +19,6 @@ import hopper_sass
 import offline
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import hopper, tuning
-from mxfp4_gemm.backends.hopper.config import most_stages
 from mxfp4_gemm.backends.hopper.heuristic import TILES
 
 SMALL_SHAPES = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
@@ -27,7 +26,7 @@ MATRIX_INSTRUCTIONS = {
     "gfx950": "v_mfma_scale",
     "gfx942": "v_mfma",
     "sm_80": "mma.sync",
-    "sm_90": "wgmma",
+    "sm_90": "mma",
     "sm_100": "mma",
 }
 SHARED_BYTES = {"gfx950": 160 << 10, "gfx942": 64 << 10, "sm_80": 99 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10}
@@ -68,13 +67,15 @@ def test_stacks_compile(arch):
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
 def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, tile):
     mode, shape = "w4a4" if tile.route == "fp8" else "weight_only", (300, 203, 2592)
-    config = hopper.Config(*tile[:4], resident=tile.most_resident)
-    config = config._replace(stages=min(most_stages(config, tuning.example(mode, "tiled", *shape)), 6))
+    config = hopper.Config(*tile[:4], stages=16, resident=len(tile.stages))  # as many as fit
     force_config(H100, mode, "tiled", *shape, config)
     *_, (step, compiled) = offline.compile_call(H100, lambda: calls.multiply(mode, "prepared", *calls.operands(*shape)))
     instructions = hopper_sass.disassemble(compiled)
     assert step.arguments["SPEC"].block_m == tile.block_m
-    assert (compiled.metadata.shared + 1024) * tile.most_resident <= 228 << 10
+    assert (compiled.metadata.shared + 1024) * len(tile.stages) <= 228 << 10
+    if tile.route == "mma":
+        assert any(line.startswith("HMMA") for line in instructions)
+        return
     assert hopper_sass.overlaps(instructions) and not hopper_sass.hazards(instructions)
     assert hopper_sass.hazards([line for line in instructions if "DEPBAR" not in line] + ["FADD R0, R24, R40"])
 
@@ -96,6 +97,21 @@ def test_cublas_never_gets_row_factors_with_an_fp32_result():
     epilogue = problem.epilogue._replace(y=problem.epilogue.y._replace(dtype=torch.float32))
     plan = hopper.plan(dataclasses.replace(problem, epilogue=epilogue), H100, hopper.Config("library"))
     assert [buffer.shape for buffer in plan.buffers if buffer.name.endswith("factors")] == [(), ()]
+
+
+@pytest.mark.parametrize(
+    "config, batch_invariant, reason",
+    [
+        (("mma", 32, 512), False, "mma needs"),
+        (("mma", 8, 256), False, "mma needs"),
+        (("mma", 8, 512, 2), False, "mma needs"),
+        (("mma", 8, 512), True, "another order"),
+        (("fp8", 224, 128, 2), False, "powers of two"),
+    ],
+)
+def test_a_tile_that_its_route_cannot_run_is_illegal(config, batch_invariant, reason):
+    problem = dataclasses.replace(tuning.example("w4a4", "tiled", 4, 256, 4096), batch_invariant=batch_invariant)
+    assert reason in hopper.why_illegal(hopper.Config(*config), problem, H100)
 
 
 def test_tritons_compile_hooks_can_describe_a_hopper_launch():

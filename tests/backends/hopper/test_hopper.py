@@ -15,7 +15,7 @@ from mxfp4_gemm.backends import tuning
 pytest.importorskip("triton")
 
 import hopper_sass
-from mxfp4_gemm.backends.hopper.config import Config, most_stages, why_illegal
+from mxfp4_gemm.backends.hopper.config import Config, why_illegal
 from mxfp4_gemm.backends.hopper.heuristic import TILES
 
 FP8_ROUTES = [Config("fp8", 64, 256), Config("fp8", 128, 128, splits=2), Config("library")]
@@ -26,10 +26,10 @@ def tile_cases():
     """Each tile at each occupancy, then with each other way to decode, then with all of K in one step."""
     for tile in TILES:
         main = "w4a4" if tile.route == "fp8" else "weight_only", "prepared", torch.bfloat16
-        config = Config(*tile[:4], resident=tile.most_resident)
-        for resident in range(1, tile.most_resident + 1):
-            yield config._replace(resident=resident), *main, 2592
-        if tile.route == "bf16":
+        config = Config(*tile[:4], stages=tile.stages[-1], resident=len(tile.stages))
+        for resident, stages in enumerate(tile.stages, 1):
+            yield config._replace(resident=resident, stages=stages), *main, 2592
+        if tile.route != "fp8":
             yield config, "weight_only", "prepared", torch.float16, 2592
             yield config._replace(splits=2), "w4a4", "plain", torch.bfloat16, 2560
             yield config, "w4a4", "shuffled", torch.bfloat16, 2624
@@ -58,11 +58,12 @@ def run(hopper, force_config, launches):
 def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
     m, n = 2 * config.block_m + 5, 208 if layout == "shuffled" else 203
     problem = tuning.example(mode, "tiled" if layout == "prepared" else layout, m, n, k)
-    config = config._replace(stages=min(most_stages(config, problem), 6))
     assert why_illegal(config, problem, backends.target_for(hopper.device)) is None
     run(config, mode, layout, *calls.operands(m, n, k, dtype))
     ((step, compiled),) = (launch for launch in launches if launch[1].name == "hopper_kernel")
-    assert step.arguments["SPEC"].block_m == config.block_m and step.arguments["SPEC"].fp8 == (config.route == "fp8")
+    spec = step.arguments["SPEC"]
+    assert (spec.block_m, spec.fp8, spec.quarters) == (config.block_m, config.route == "fp8", config.route == "mma")
+    assert (compiled.metadata.shared + 1024) * config.resident <= 228 << 10
     assert not hopper_sass.hazards(hopper_sass.disassemble(compiled))
 
 
@@ -74,11 +75,11 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
     x, data, scales = calls.operands(period, n, k)
     expected, magnitude = oracle.product(x, data, scales, mode == "w4a4")
     x, weight = hopper.put(x), mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
-    wave, kinds = target.units * tile.most_resident // 3, set()
+    wave, kinds = target.units * len(tile.stages) // 3, set()
     deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (2 * wave + 2, 2, 1)
     for row_tiles, splits, held_waves in deals:
         m = row_tiles * tile.block_m - 3
-        config = Config(*tile[:4], splits=splits, stages=4, resident=tile.most_resident, held_waves=held_waves)
+        config = Config(*tile[:4], splits=splits, stages=4, resident=len(tile.stages), held_waves=held_waves)
         force_config(target, mode, "tiled", m, n, k, config)
         arguments = plan_of(tuning.example(mode, "tiled", m, n, k), target).launches[-1].arguments
         assert (arguments["SPEC"].block_m, arguments["splits"]) == (tile.block_m, splits)
@@ -119,6 +120,17 @@ def test_shared_tiles_on_streams_that_compete_for_the_chip(hopper, m):
             results += [mxfp4_gemm.matmul(both[turn % 2], weight, dtype=torch.float32) for turn in range(60)]
     torch.cuda.synchronize()
     assert (torch.stack(results[::2]) == y).all() and (torch.stack(results[1::2]) == 2 * y).all()
+
+
+@pytest.mark.parametrize("block_m", [8, 16])
+@pytest.mark.parametrize("dtype", calls.HALVES)
+def test_odd_shapes_by_mma_with_scales_that_are_not_ordinary(run, launches, block_m, dtype):
+    """They take a second multiplication, and fp16 x a second plane."""
+    x, data, scales = calls.operands(block_m - 1, 203, 2592, dtype)
+    scales[:, 3], scales[5, 70] = 3, 255
+    run(Config("mma", block_m, 512, splits=2), "weight_only", "prepared", x, data, scales)
+    spec = launches[-1][0].arguments["SPEC"]
+    assert spec.quarters and not spec.moderate_scales and spec.planes == (2 if dtype == torch.float16 else 1)
 
 
 def gaussian(m=77, n=208, k=1312):

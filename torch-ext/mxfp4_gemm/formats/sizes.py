@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-_NARROWEST_CLASS, _CLASSES_PER_DOUBLING = 16, 8
+_NARROWEST_CLASS, _CLASSES_PER_DOUBLING = 16, 32
 
 
 def cdiv(value: int, step: int) -> int:

@@ -16,6 +16,8 @@ from .library import why_not_library
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
+# And for each group: mma's warps add their sums there, and FP8's pass x's row scales to each other.
+_EPILOGUE_BYTES = {"bf16": 0, "mma": 8192, "fp8": 1024}
 _LANE_REGISTERS = 512  # of one SM, for each of a warp group's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
 _LOADER_REGISTERS, _MORE_LOADER_REGISTERS = 40, 56
@@ -23,12 +25,16 @@ _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its sums and its p
 _AMPLE_REGISTERS = 72  # beside its sums, with which it can leave the loader more
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
 _MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `exchange.py` takes
+_MOST_MMA_TOKENS, _MMA_STEP = 16, (4 * TILE_K, 1)
+_MOST_FP8_SLABS = 2
 _WORD_BYTES = 4
 _MOST_X_STRIDE = 2**31  # in vectors
 
 
 class Config(NamedTuple):
-    route: str  # "bf16", which is fp16 for fp16 x; "fp8"; or "library" for FP8 through cuBLAS, which ignores the rest
+    # "bf16", which is fp16 for fp16 x; "mma", the same by `mma.sync`; "fp8"; or "library" for FP8 through cuBLAS, which
+    # ignores the rest.
+    route: str
     block_m: int = 8
     block_k: int = 128
     groups: int = 1  # of four multiplying warps, each with 64 rows of the weights
@@ -41,8 +47,8 @@ class Config(NamedTuple):
 
 
 _CHOICES = {
-    "route": ("bf16", "fp8", "library"),
-    "block_m": (8, 16, 32, 48, 64, 96, 128, 160, 192, 256),
+    "route": ("bf16", "mma", "fp8", "library"),
+    "block_m": (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
     "block_k": (128, 256, 512),
     "groups": (1, 2),
     "resident": (1, 2, 3, 4),
@@ -80,11 +86,6 @@ def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) ->
     return Grid(programs=programs, steps=steps, splits=splits, held_waves=held_waves, deal=work)
 
 
-def first_slab(config: Config) -> int:
-    """The tokens of a tile's first matrix instruction. A second takes the rest."""
-    return next_power_of_two(config.block_m + 1) // 2
-
-
 def scale_read(problem: Problem) -> str:
     """The kernel copies a word for each run of four scales, or the word around each scale, or single bytes."""
     scales = problem.w_scales
@@ -110,13 +111,14 @@ def most_stages(config: Config, problem: Problem) -> int:
     block_bytes = BLOCK_BYTES + (1 if scale_read(problem) == "runs" else _WORD_BYTES)
     x_bytes = 1 if config.route == "fp8" else 2 * passes.planes(problem)
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
-    return (_SHARED_BYTES // config.resident - _RESERVED_BYTES) // stage
+    reserved = _RESERVED_BYTES + _EPILOGUE_BYTES[config.route] * config.groups
+    return (_SHARED_BYTES // config.resident - reserved) // stage
 
 
 def fitted(config: Config, problem: Problem) -> Config:
     """With no more stages than fit, and at least two. For those it takes shorter steps, or more of the SM."""
     if most_stages(config, problem) < _FEWEST_STAGES:
-        if config.block_k > TILE_K:
+        if config.block_k > TILE_K and config.route != "mma":
             return fitted(config._replace(block_k=config.block_k // 2), problem)
         if config.resident > 1:
             return fitted(config._replace(resident=config.resident - 1), problem)
@@ -125,7 +127,10 @@ def fitted(config: Config, problem: Problem) -> Config:
 
 def _sums(config: Config) -> int:
     """The registers of a lane that hold sums. FP8 has a slab's run beside the totals."""
-    return (config.block_m + first_slab(config) * (config.route == "fp8")) // 2
+    if config.route == "mma":
+        return 2 * config.block_m
+    first_slab = next_power_of_two(config.block_m + 1) // 2
+    return (config.block_m + first_slab * (config.route == "fp8")) // 2
 
 
 def registers(config: Config) -> tuple[int, int, int]:
@@ -148,7 +153,13 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
             return f"{name} must be one of {choices}"
     if not (1 <= config.splits <= 64 and 1 <= config.stages <= 16):
         return "splits must be 1 to 64, and stages 1 to 16"
-    if config.route != "bf16" and (
+    if config.route == "mma" and (config.block_m > _MOST_MMA_TOKENS or (config.block_k, config.groups) != _MMA_STEP):
+        return f"mma needs a block_m of at most {_MOST_MMA_TOKENS}, and {_MMA_STEP} as block_k and groups"
+    if config.route == "mma" and problem.batch_invariant:
+        return "mma sums in another order than the larger tiles"
+    if config.route == "fp8" and config.block_m.bit_count() > _MOST_FP8_SLABS:
+        return f"FP8 needs a block_m that is a sum of at most {_MOST_FP8_SLABS} powers of two"
+    if config.route in ("fp8", "library") and (
         problem.x.quantize_to is None or not problem.weight_info.fits_e5m2 or problem.batch_invariant
     ):
         return "FP8 needs W4A4 and prepared weights whose scales allow it"

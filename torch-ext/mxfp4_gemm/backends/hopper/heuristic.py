@@ -1,6 +1,6 @@
 """Hopper's heuristic: it estimates the time of each tile and each way to deal it, and takes the least.
 
-Times are in microseconds. The constants are a least-squares fit to 1,400 timings of five layers on an H100 80GB HBM3,
+Times are in microseconds. The constants are a least-squares fit to 1,700 timings of ten layers on an H100 80GB HBM3,
 with a cold cache and a plain kernel before each call.
 """
 
@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...formats.sizes import cdiv, size_class
+from ...formats.sizes import cdiv, round_up, size_class
 from ...formats.tiled import TILE_ROWS
 from ...spec.plan import Target
 from ...spec.problem import Problem
@@ -21,49 +21,56 @@ class Tile(NamedTuple):
     block_m: int
     block_k: int
     groups: int
-    most_resident: int
+    # With one program on an SM, then with two. More would fit, but loads that run far ahead delay those that are due.
+    stages: tuple[int, ...]
     # One program's time for 1024 of K: with an SM to itself, and its share of an SM that others keep busy.
     alone: float
     shared: float
 
 
 TILES = (
-    Tile("bf16",  16, 512, 1, 2, 1.66, 1.32),
-    Tile("bf16",  16, 256, 1, 3, 1.74, 1.36),
-    Tile("bf16",  32, 256, 1, 2, 1.90, 1.49),
-    Tile("bf16",  48, 256, 1, 2, 2.34, 1.79),
-    Tile("bf16",  64, 256, 1, 1, 2.20, 2.20),
-    Tile("bf16",  64, 256, 2, 1, 3.66, 3.66),
-    Tile("bf16",  96, 128, 1, 2, 2.96, 2.66),
-    Tile("bf16",  96, 256, 2, 1, 4.59, 4.59),
-    Tile("bf16", 128, 128, 1, 1, 3.46, 3.46),
-    Tile("bf16", 128, 128, 2, 1, 5.52, 5.52),
-    Tile("bf16", 160, 128, 2, 1, 6.62, 6.62),
-    Tile("bf16", 192, 128, 2, 1, 7.64, 7.64),
-    Tile("bf16", 256, 128, 2, 1, 9.87, 9.87),
-    Tile("fp8",   32, 256, 1, 2, 1.49, 1.31),
-    Tile("fp8",   64, 256, 1, 2, 2.10, 1.45),
-    Tile("fp8",   96, 256, 2, 1, 3.44, 3.44),
-    Tile("fp8",  128, 256, 1, 1, 2.42, 2.42),
-    Tile("fp8",  128, 256, 2, 1, 3.96, 3.96),
-    Tile("fp8",  160, 256, 2, 1, 5.05, 5.05),
-    Tile("fp8",  192, 256, 2, 1, 5.82, 5.82),
+    Tile("mma",    8, 512, 1, (3, 2), 1.21, 0.97),
+    Tile("mma",   16, 512, 1, (3, 2), 1.40, 1.20),
+    Tile("bf16",  16, 512, 1, (3, 3), 1.66, 1.32),
+    Tile("bf16",  32, 256, 1, (4, 4), 1.87, 1.45),
+    Tile("bf16",  48, 256, 1, (4, 3), 2.47, 1.89),
+    Tile("bf16",  64, 256, 1, (4,),   2.26, 2.26),
+    Tile("bf16",  64, 256, 2, (4,),   3.73, 3.73),
+    Tile("bf16",  96, 128, 1, (5, 3), 3.36, 2.71),
+    Tile("bf16",  96, 256, 2, (3,),   4.74, 4.74),
+    Tile("bf16", 128, 128, 1, (5,),   3.37, 3.37),
+    Tile("bf16", 128, 128, 2, (5,),   5.56, 5.56),
+    Tile("bf16", 160, 128, 2, (4,),   6.62, 6.62),
+    Tile("bf16", 192, 128, 2, (4,),   7.64, 7.64),
+    Tile("bf16", 224, 128, 2, (3,),   8.78, 8.78),
+    Tile("bf16", 256, 128, 2, (3,),   9.87, 9.87),
+    Tile("fp8",   32, 256, 1, (4, 4), 1.60, 1.18),
+    Tile("fp8",   64, 256, 1, (4, 4), 1.73, 1.38),
+    Tile("fp8",   96, 256, 2, (4,),   3.36, 3.36),
+    Tile("fp8",  128, 256, 1, (5,),   2.32, 2.32),
+    Tile("fp8",  128, 256, 2, (4,),   3.93, 3.93),
+    Tile("fp8",  160, 256, 2, (3,),   5.05, 5.05),
+    Tile("fp8",  192, 256, 2, (3,),   5.82, 5.82),
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 8, 16)
-_MOST_STAGES = 8
+_LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
 _SHORT_K = 512  # which a low tile takes in one step
 
 _LAUNCH, _STORE = 2.5, 0.0049  # the second for each token of each group, as are the others "by size"
-_WEIGHTS_PER_MICROSECOND = 3.37e6 * 32 / 17  # out of memory
+_WEIGHTS_PER_MICROSECOND = 3.21e6 * 32 / 17  # out of memory
 _SECOND_MULTIPLY, _SECOND_PLANE = 0.3, 1 / 56  # for 1024 of K: for each group, and by size
 # A busy chip lowers its clock, and more so in a long call.
 _BUSY, _BUSY_AND_LONG, _LONG = 0.11, 0.08, 300
 # Handing sums over: once, and again by size; then for each program that hands over to the same one.
 _EXCHANGE, _EXCHANGE_BY_SIZE, _PARTNER, _PARTNER_BY_SIZE = 0.75, 0.0029, 0.25, 0.0022
 # Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
-_STRADDLE, _STRADDLE_BY_SIZE, _L2_MISSES, _L2_BYTES = 0.17, 0.0028, 0.1, 25e6
+_STRADDLE, _STRADDLE_BY_SIZE, _L2_MISSES, _L2_BYTES = 0.27, 0.0028, 0.1, 25e6
 _PASS, _PASS_ELEMENT, _PASS_ROW = 1.12, 1.15e-6, 0.097  # over x. The last is for 1024 of FP8's one program for a row
 _LIBRARY, _LIBRARY_PRODUCT, _LIBRARY_WEIGHT, _LIBRARY_X = 10.5, 1.54e-9, 0.44e-6, 0.68e-6
+_LIBRARY_ROWS, _LIBRARY_LAST_WAVE = (
+    128,
+    0.5e-3,
+)  # of cuBLAS's tiles; and for each column, as its last wave is seldom full
 _CANDIDATES = 12
 
 
@@ -74,7 +81,7 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
     left = work.length * work.sharers + work.longer  # steps after the waves
     resident, sharing = cdiv(grid.programs, target.units), cdiv(work.sharers, target.units)
     extra = (passes.planes(problem) - 1) * size * _SECOND_PLANE
-    if tile.route == "bf16" and not problem.weight_info.moderate_scales:
+    if tile.route != "fp8" and not problem.weight_info.moderate_scales:
         extra += _SECOND_MULTIPLY * tile.groups
     alone, shared = tile.alone + extra, tile.shared + extra
 
@@ -97,19 +104,22 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
 
 
 def _library_time(problem: Problem) -> float:
-    m, n, k = size_class(problem.m), problem.n, problem.k
-    return _LIBRARY + _LIBRARY_PRODUCT * m * n * k + _LIBRARY_WEIGHT * n * k + _LIBRARY_X * m * k
+    m, n = round_up(problem.m, _LIBRARY_ROWS), problem.n
+    column = _LIBRARY_PRODUCT * m * n + _LIBRARY_WEIGHT * n + _LIBRARY_X * m + _LIBRARY_LAST_WAVE
+    return _LIBRARY + column * problem.k
 
 
 def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
-    """Each way to deal the tile, with as many programs on an SM as the grid needs and as deep a ring as then fits."""
+    """Each way to deal the tile, with as many programs on an SM as the grid needs."""
+    if tile.block_m <= _LOW_TILE and problem.m > tile.block_m:
+        return
     tiles = cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
     block_k = _SHORT_K if tile.block_k < problem.k <= _SHORT_K and tile.block_m <= 64 else tile.block_k
     # How many tiles the experts have is only guessed here, so whatever is left after the waves must be shared.
-    guessed = problem.stack and problem.stack.offsets and tiles > target.units * tile.most_resident
+    guessed = problem.stack and problem.stack.offsets and tiles > target.units * len(tile.stages)
     steps = cdiv(problem.k, block_k)
     for splits in sorted({min(splits, steps) for splits in _SPLITS[2 if guessed else 0 :]}):
-        resident = min(cdiv(tiles * splits, target.units), tile.most_resident)
+        resident = min(cdiv(tiles * splits, target.units), len(tile.stages))
         config = Config(
             route=tile.route,
             block_m=tile.block_m,
@@ -118,7 +128,7 @@ def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
             splits=splits,
             resident=resident,
         )
-        config = config._replace(stages=max(min(most_stages(config, problem), _MOST_STAGES), 1))
+        config = config._replace(stages=max(min(most_stages(config, problem), tile.stages[resident - 1]), 1))
         if why_illegal(config, problem, target) is None:
             yield config
             if splits > 1 and tiles > target.units * resident:

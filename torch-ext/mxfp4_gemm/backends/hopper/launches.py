@@ -16,7 +16,7 @@ from ...spec.problem import Addressing, Epilogue, Operand, Problem, dense
 from .. import passes, portable
 from ..schedule import schedule
 from ..stand_ins import as_dense
-from .config import Config, first_slab, fitted, grid_of, registers, scale_read, takes_x_as_it_is
+from .config import Config, fitted, grid_of, registers, scale_read, takes_x_as_it_is
 from .library import library_plan, narrow_x
 
 _BAND_TOKENS = 1024  # rows of x that the tiles of a wave share
@@ -45,7 +45,7 @@ class KernelSpec(NamedTuple):
     moderate_scales: bool
     # The tile:
     block_m: int
-    first_slab: int
+    quarters: bool  # it multiplies by `quarters.py`, and not by `wgmma`
     rows: int  # of the weights, for each group
     groups: int
     block_k: int
@@ -97,6 +97,13 @@ def _prepare_x(problem: Problem, target: Target, config: Config, by_library: boo
     return first, dense("staged", first.buffers[0].dtype, problem.m, padded_k), padded_k
 
 
+def _part(config: Config, planes: int) -> int:
+    if config.route == "mma":
+        return config.block_k // 4
+    # Planes take turns with each part, so with two of them the order of the sum would follow the part's width.
+    return 16 if config.route == "bf16" and (config.block_m >= _WIDE_TILE or planes > 1) else 32
+
+
 def _constants(problem: Problem, config: Config, span: int, x_columns: int, repairs: bool) -> _Constants:
     fp8, planes, steps = config.route == "fp8", passes.planes(problem), span // config.block_k
     stages = min(config.stages, 2 * steps)  # twice a tile's steps let the next tile's loads start
@@ -115,12 +122,11 @@ def _constants(problem: Problem, config: Config, span: int, x_columns: int, repa
         fp16=passes.staged_dtype(problem) == torch.float16,
         moderate_scales=bool(problem.weight_info.moderate_scales),
         block_m=config.block_m,
-        first_slab=first_slab(config),
+        quarters=config.route == "mma",
         rows=TILE_ROWS,
         groups=config.groups,
         block_k=config.block_k,
-        # Planes take turns with each part, so with two of them the order of the sum would follow the part's width.
-        part=16 if not fp8 and (config.block_m >= _WIDE_TILE or planes > 1) else 32,
+        part=_part(config, planes),
         column_tiles=cdiv(problem.n, config.groups * TILE_ROWS),
         band=_BAND_TOKENS // next_power_of_two(config.block_m),
         spans=cdiv(problem.k, span),

@@ -50,7 +50,7 @@ def _by_thread(items: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def load_words(tile: gl.shared_memory_descriptor, SPEC: gl.constexpr) -> gl.tensor:
     WIDTH: gl.constexpr = 1 if SPEC.w.layout == "tiled" and not SPEC.fp8 else 4
-    return _by_thread(tile.load(layouts.by_block(SPEC.rows, tile.shape[1] // WIDTH, WIDTH)), WIDTH)
+    return _by_thread(tile.load(layouts.by_block(SPEC.rows, tile.shape[1] // WIDTH, WIDTH, SPEC.quarters)), WIDTH)
 
 
 @gluon.jit
@@ -107,9 +107,11 @@ def load_scales(
     SCALES: gl.constexpr = SPEC.w_scales
     ROWS: gl.constexpr = SPEC.rows
     BLOCKS: gl.constexpr = SPEC.block_k // 32
-    LAYOUT: gl.constexpr = layouts.by_block(ROWS, BLOCKS, 1)
+    LAYOUT: gl.constexpr = layouts.by_block(ROWS, BLOCKS, 1, SPEC.quarters)
+    if SPEC.fp8 or SPEC.fp16:
+        row_scales = row_scales[:, None]
     if SPEC.scale_read == "runs":
-        RUNS: gl.constexpr = layouts.by_run(ROWS, BLOCKS // 4)
+        RUNS: gl.constexpr = layouts.by_run(ROWS, BLOCKS // 4, SPEC.quarters)
         words = tile.load(gl.SliceLayout(2, RUNS))[:, :, None] + gl.zeros([ROWS, BLOCKS // 4, 4], gl.int32, RUNS)
         words = gl.convert_layout(words.reshape(ROWS, BLOCKS), LAYOUT, assert_trivial=True)
     else:
@@ -223,9 +225,10 @@ def as_operand(registers: gl.tensor, SUMS: gl.constexpr, SPEC: gl.constexpr) -> 
     WIDTH: gl.constexpr = 4 if SPEC.fp8 else 2
     copies = _twice(_twice(registers)) if SPEC.fp8 else _twice(registers)
     copies = copies.reshape(ROWS, 4, COUNT, WIDTH).permute(0, 2, 1, 3).reshape(ROWS, 4 * COUNT * WIDTH)
-    copies = gl.convert_layout(
-        layouts.to_instruction_rows(copies), gl.DotOperandLayout(0, SUMS, WIDTH), assert_trivial=True
-    )
+    copies = layouts.to_instruction_rows(copies)
+    if SPEC.quarters:
+        copies = copies.reshape(4, SPEC.rows, SPEC.part)
+    copies = gl.convert_layout(copies, gl.DotOperandLayout(0, SUMS, WIDTH), assert_trivial=True)
     if SPEC.fp8:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.float8e5, is_pure=True, pack=4)
     elif SPEC.fp16:

@@ -13,15 +13,12 @@ that no finished call leaves behind. Other data matches it by a chance of 2^-64.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .layouts import in_order, slab_start
+
 SET = gl.constexpr(0x5BD1_E995_C6A4_A793)
 _WARPS = gl.constexpr(4)  # of a group
 _LANES = gl.constexpr(32)
 _LOADS_IN_FLIGHT = gl.constexpr(2048)  # sums that a group asks for before it adds any
-
-
-@gluon.constexpr_function
-def _in_order(width: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([width], [32], [4], [0])
 
 
 @gluon.jit
@@ -29,13 +26,19 @@ def _flatten(sums: gl.tensor) -> gl.tensor:
     """A matrix instruction's (rows, tokens), ordered so that each thread has runs of four. No value moves."""
     TOKENS: gl.constexpr = sums.shape[1]
     flat = sums.reshape(4, 2, 8, TOKENS // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(sums.numel)
-    return gl.convert_layout(flat, _in_order(4), assert_trivial=True)
+    return gl.convert_layout(flat, in_order(4), assert_trivial=True)
 
 
 @gluon.jit
 def _unflatten(flat: gl.tensor, like: gl.tensor) -> gl.tensor:
     sums = flat.reshape(like.shape[1] // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(like.shape)
     return gl.convert_layout(sums, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _places(sums: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Of one slab's flattened sums in a slot."""
+    return slab_start(SPEC.block_m, sums.shape[1]) * SPEC.rows + gl.arange(0, sums.numel, in_order(4))
 
 
 @gluon.jit
@@ -48,7 +51,7 @@ def _flags(
     scratch: gl.tensor, first: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Each thread's lane, and the address of its warp's flag in the program that many after `first`."""
-    threads = gl.arange(0, _WARPS * _LANES, _in_order(1))
+    threads = gl.arange(0, _WARPS * _LANES, in_order(1))
     lanes = threads % _LANES
     flags = slot_of(scratch, gl.num_programs(0), 0, SPEC).to(gl.pointer_type(gl.int64))
     return lanes, (flags + (((first + lanes) * SPEC.groups + GROUP) * _WARPS + threads // _LANES)).to(gl.int64)
@@ -58,8 +61,7 @@ def _flags(
 def hand_over(slabs: gl.tuple, scratch: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr) -> None:
     slot = slot_of(scratch, gl.program_id(0), GROUP, SPEC)
     for slab in gl.static_range(len(slabs)):
-        places = slab * slabs[0].numel + gl.arange(0, slabs[slab].numel, _in_order(4))
-        gl.store(slot + places, _flatten(slabs[slab]))
+        gl.store(slot + _places(slabs[slab], SPEC), _flatten(slabs[slab]))
     lanes, flags = _flags(scratch, gl.program_id(0), GROUP, SPEC)
     gl.inline_asm_elementwise(
         """{ .reg .pred first; setp.eq.s32 first, $3, 0;
@@ -70,10 +72,10 @@ def hand_over(slabs: gl.tuple, scratch: gl.tensor, GROUP: gl.constexpr, SPEC: gl
 
 @gluon.jit
 def _add_slots(
-    sums: gl.tensor, scratch: gl.tensor, first: gl.tensor, START: gl.constexpr, GROUP: gl.constexpr, SPEC: gl.constexpr
+    sums: gl.tensor, scratch: gl.tensor, first: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
     AT_ONCE: gl.constexpr = max(2 * _LOADS_IN_FLIGHT // sums.numel, 1)
-    total, places = _flatten(sums), START + gl.arange(0, sums.numel, _in_order(4))
+    total, places = _flatten(sums), _places(sums, SPEC)
     for program in range(first, gl.program_id(0), AT_ONCE):
         for ahead in gl.static_range(AT_ONCE):
             pointers = slot_of(scratch, program + ahead, GROUP, SPEC) + places
@@ -99,5 +101,5 @@ def collect(slabs: gl.tuple, scratch: gl.tensor, first: gl.tensor, GROUP: gl.con
     )  # fmt: skip
     totals = ()
     for slab in gl.static_range(len(slabs)):
-        totals += (_add_slots(slabs[slab], scratch, first, slab * slabs[0].numel, GROUP, SPEC),)
+        totals += (_add_slots(slabs[slab], scratch, first, GROUP, SPEC),)
     return totals

@@ -23,15 +23,18 @@ from .fp8 import E5M2_SCALE
 from .layouts import indices
 from .library import ANY_WIDE
 from .loads import load_loop, prefetch
-from .loop import multiply, pass_baton, take_baton
+from .loop import multiply, multiply_in_quarters, pass_baton, take_baton
 from .records import Deal, Operands, Ring, Segment, Turn
 
 _LOADER_THREADS = gl.constexpr(128)
 
 
 @gluon.jit
-def _row_scales(operands: Operands, segment: Segment, rows: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+def _row_scales(operands: Operands, segment: Segment, GROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Of a group's rows of the weights, in the threads that decode them."""
     PADDED_N: gl.constexpr = (SPEC.n + SPEC.rows - 1) // SPEC.rows * SPEC.rows
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1, SPEC.quarters))
+    rows = segment.first_n + GROUP * SPEC.rows + gl.arange(0, SPEC.rows, LAYOUT)
     w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
     return gl.load(w_scales + row_scale_offsets(rows, SPEC.w_scales), mask=rows < PADDED_N, other=0).to(gl.int32)
 
@@ -43,13 +46,21 @@ def _root(row_scale: gl.tensor, NEW_SCALE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Of one slab, with at most one for each thread, so that they can be held while the loop runs."""
+    tokens = layouts.slab_start(SPEC.block_m, TOKENS) + gl.arange(0, TOKENS, layouts.in_order(1))
+    return gl.load(operands.x_row_scales + segment.first_m + tokens, mask=tokens < segment.height, other=0)
+
+
+@gluon.jit
 def _finish_slab(
     sums: gl.tensor,
+    row_scales: gl.tensor,
+    x_row_scales: gl.tensor,
     segment: Segment,
     operands: Operands,
     stack: gl.tuple,
     output: gl.tuple,
-    FIRST_TOKEN: gl.constexpr,
     GROUP: gl.constexpr,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
@@ -59,13 +70,14 @@ def _finish_slab(
     total = gl.convert_layout(layouts.from_instruction_rows(sums).permute(1, 0), RESULTS, assert_trivial=True)
     tokens, features = indices(sums.shape[1], SPEC.rows, RESULTS)
     # A thread's tokens differ by constants. Said so, each address takes one instruction.
-    own, later = tokens % 8 // 2 * 2, FIRST_TOKEN + tokens // 8 * 8 + tokens % 2
+    own, later = tokens % 8 // 2 * 2, layouts.slab_start(SPEC.block_m, sums.shape[1]) + tokens // 8 * 8 + tokens % 2
     present, rows = later < segment.height - own, segment.first_m + own + later.to(gl.int64)
     columns = segment.first_n + GROUP * SPEC.rows + features
     if SPEC.fp8 or SPEC.fp16:
-        root = _root(_row_scales(operands, segment, columns, SPEC), E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
+        root = _root(row_scales, E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
+        root = gl.convert_layout(root, gl.SliceLayout(0, RESULTS))[None, :]
         if SPEC.fp8:
-            root = root * _root(gl.load(operands.x_row_scales + rows, mask=present, other=0), E5M2_SCALE)
+            root = root * gl.convert_layout(_root(x_row_scales, E5M2_SCALE), gl.SliceLayout(1, RESULTS))[:, None]
         total = total * root * root  # in two halves, because the whole factor may lie outside fp32's range
     elif SPEC.moderate_scales:
         total *= 1 << BF16_HEADROOM
@@ -88,12 +100,12 @@ def _compute_segment(
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> Turn:
-    if SPEC.fp8 or SPEC.fp16:
-        features = indices(SPEC.rows, SPEC.block_k // 32, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1))[0]
-        row_scales = _row_scales(operands, segment, segment.first_n + GROUP * SPEC.rows + features, SPEC)
+    row_scales = _row_scales(operands, segment, GROUP, SPEC) if SPEC.fp8 or SPEC.fp16 else 0
+    x_row_scales = [_x_row_scales(operands, segment, tiles.shape[1], SPEC) if SPEC.fp8 else 0 for tiles in ring.x]
+    if SPEC.quarters:
+        slabs, turn = multiply_in_quarters(ring, turn, segment.k, segment.steps, row_scales, SPEC)
     else:
-        row_scales = 0
-    slabs, turn = multiply(ring, turn, segment.k, segment.steps, row_scales, GROUP, SPEC)
+        slabs, turn = multiply(ring, turn, segment.k, segment.steps, row_scales, GROUP, SPEC)
     if segment.closes:
         if not segment.opens:
             first = segments.first_sharer(work, SPEC)
@@ -102,7 +114,9 @@ def _compute_segment(
             else:
                 slabs = exchange.collect(slabs, operands.scratch, first, GROUP, SPEC)
         for slab in gl.static_range(len(slabs)):
-            _finish_slab(slabs[slab], segment, operands, stack, output, slab * SPEC.first_slab, GROUP, SPEC, EPILOGUE)
+            _finish_slab(
+                slabs[slab], row_scales, x_row_scales[slab], segment, operands, stack, output, GROUP, SPEC, EPILOGUE
+            )
     elif SPEC.packets:
         packets.hand_over(slabs[0], operands.scratch, GROUP, SPEC)
     else:
@@ -128,7 +142,6 @@ def _compute(
     for index in range(segments.count(work, SPEC)):
         segment = segments.segment(index, work, operands, stack, SPEC)
         if index == 0:
-            prefetch(operands, segment, GROUP, SPEC)
             dependent_launch.wait()
         if not SPEC.repairs or segment.steps > 0:
             turn = _compute_segment(segment, operands, stack, output, ring, turn, work, GROUP, SPEC, EPILOGUE)
@@ -164,9 +177,10 @@ def _allocate_x(X_TYPE: gl.constexpr, TOKENS: gl.constexpr, SPEC: gl.constexpr) 
 def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
     WORDS: gl.constexpr = SPEC.block_k // 8
     SCALE_WORDS: gl.constexpr = SPEC.block_k // (128 if SPEC.scale_read == "runs" else 32)
-    x_tiles = (_allocate_x(X_TYPE, SPEC.first_slab, SPEC),)
-    if SPEC.block_m > SPEC.first_slab:
-        x_tiles += (_allocate_x(X_TYPE, SPEC.block_m - SPEC.first_slab, SPEC),)
+    x_tiles = ()
+    for power in gl.static_range(8, 2, -1):
+        if SPEC.block_m >> power & 1:
+            x_tiles += (_allocate_x(X_TYPE, 1 << power, SPEC),)
     w_tiles = gl.allocate_shared_memory(
         gl.int32, [SPEC.stages * SPEC.groups, SPEC.rows, WORDS], layouts.shared_words(SPEC.rows, WORDS, SPEC.w)
     )
@@ -206,13 +220,15 @@ def hopper_kernel(
         dependent_launch.wait()
         if gl.load(w_scales + summary_offset(0, SPEC.w_scales) + ANY_WIDE) == 0:
             return
-    ring = _allocate_ring(x.dtype.element_ty, SPEC)
     if SPEC.experts:
         dependent_launch.wait()  # for the table of their tiles
         work = segments.deal(listed_tiles(stack), SPEC.column_tiles, SPEC.steps, gl.num_programs(0), splits, held_waves)
     else:
         work = Deal(row_tiles=row_tiles, waves=waves, sharers=sharers, length=length, longer=longer)
     operands = Operands(x=x, x_stride=x_stride, x_row_scales=x_row_scales, w=w, w_scales=w_scales, m=m, scratch=scratch)
+    if segments.count(work, SPEC) > 0:  # memory then works while the warps are set up
+        prefetch(operands, segments.segment(0, work, operands, stack, SPEC), SPEC)
+    ring = _allocate_ring(x.dtype.element_ty, SPEC)
     gl.warp_specialize(
         [(_work, (operands, stack, output, ring, work, job, SPEC, EPILOGUE)) for job in (0, 1, 2)[: SPEC.groups + 1]],
         [4 for _ in (0, 1)[: SPEC.groups]],

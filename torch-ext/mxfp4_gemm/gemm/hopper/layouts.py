@@ -13,25 +13,57 @@ def _powers(start: int, stop: int) -> list[int]:
 
 
 @gluon.constexpr_function
-def by_block(rows: int, blocks: int, width: int) -> gl.DistributedLinearLayout:
-    """(rows, blocks * width), with a row's blocks dealt to four threads, and two neighbouring rows to each thread."""
-    columns = _powers(1, width) + _powers(4 * width, blocks * width)
+def by_block(rows: int, blocks: int, width: int, quarters: bool) -> gl.DistributedLinearLayout:
+    """(rows, blocks * width), with a row's blocks dealt to four threads, and two neighbouring rows to each thread.
+
+    Each warp has a quarter of the rows, or with `quarters` of the columns.
+    """
+    columns = [[0, column] for column in _powers(1, width) + _powers(4 * width, blocks * width)]
+    far_rows = [[row, 0] for row in _powers(16, rows)]
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, column] for column in columns] + [[1, 0]],
+        reg_bases=[*columns[:-2], [1, 0], *far_rows] if quarters else [*columns, [1, 0]],
         lane_bases=[[0, width], [0, 2 * width], [2, 0], [4, 0], [8, 0]],
-        warp_bases=[[row, 0] for row in _powers(16, 64)],
+        warp_bases=columns[-2:] if quarters else far_rows,
         block_bases=[],
         shape=[rows, blocks * width],
     )
 
 
 @gluon.constexpr_function
-def by_run(rows: int, runs: int) -> gl.DistributedLinearLayout:
+def by_run(rows: int, runs: int, quarters: bool) -> gl.DistributedLinearLayout:
     """`by_block` of width 1, as (rows, runs, 4)."""
-    flat = by_block(rows, 4 * runs, 1)
+    flat = by_block(rows, 4 * runs, 1, quarters)
     bases = flat.reg_bases, flat.lane_bases, flat.warp_bases
     registers, lanes, warp_bases = ([[row, block // 4, block % 4] for row, block in basis] for basis in bases)
     return gl.DistributedLinearLayout(registers, lanes, warp_bases, [], [rows, runs, 4])
+
+
+@gluon.constexpr_function
+def x_by_quarter(tokens: int, columns: int) -> gl.DistributedLinearLayout:
+    """Each warp has a quarter of the columns, as the right operand of `mma.sync`."""
+    registers = [[0, column] for column in [1, *_powers(8, columns // 4)]] + [[row, 0] for row in _powers(8, tokens)]
+    lanes, warps = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[0, columns // 4], [0, columns // 2]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [tokens, columns])
+
+
+@gluon.constexpr_function
+def gathered_quarters(rows: int, tokens: int) -> gl.DistributedLinearLayout:
+    """(quarter, rows, tokens), with all four quarters in the thread that `sums` gives the row and the token."""
+    registers = [[0, 0, 1], [0, 8, 0], *([0, 0, token] for token in _powers(8, tokens)), [1, 0, 0], [2, 0, 0]]
+    lanes = [[0, 0, 2], [0, 0, 4], [0, 1, 0], [0, 2, 0], [0, 4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 16, 0], [0, 32, 0]], [], [4, rows, tokens])
+
+
+@gluon.constexpr_function
+def slab_start(block_m: int, tokens: int) -> int:
+    """A tile's slabs are the powers of two that add up to its tokens, the largest first."""
+    return block_m - block_m % (2 * tokens)
+
+
+@gluon.constexpr_function
+def in_order(width: int) -> gl.BlockedLayout:
+    """One dimension, of which each thread in turn takes `width`."""
+    return gl.BlockedLayout([width], [32], [4], [0])
 
 
 @gluon.constexpr_function

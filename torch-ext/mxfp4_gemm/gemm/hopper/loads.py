@@ -14,7 +14,7 @@ from .layouts import indices
 from .loop import next_turn
 from .records import Deal, Operands, Ring, Segment, Turn
 
-_PREFETCH_K = gl.constexpr(1024)
+_PREFETCH_K = gl.constexpr(512)  # more would delay the first step's own bytes
 # Renamed in Triton 3.8.
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
@@ -113,9 +113,10 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
                 _copy_scales(ring.scales.index(stage * SPEC.groups + group), w_scales, row, k, SPEC)
             for plane in gl.static_range(SPEC.planes):
                 for slab in gl.static_range(len(ring.x)):
-                    x = operands.x + (segment.first_m + plane * operands.m + slab * SPEC.first_slab) * stride * VECTOR
                     tile = ring.x[slab].index(stage * SPEC.planes + plane)
-                    _copy_x(tile, x, stride, segment.height - slab * SPEC.first_slab, k, SPEC)
+                    start = layouts.slab_start(SPEC.block_m, tile.shape[0])
+                    x = operands.x + (segment.first_m + plane * operands.m + start) * stride * VECTOR
+                    _copy_x(tile, x, stride, segment.height - start, k, SPEC)
             async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
             if SPEC.scale_read == "bytes":
                 mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
@@ -140,23 +141,24 @@ def _prefetch_runs(pointers: gl.tensor, wanted: gl.tensor, size: gl.tensor) -> N
 
 
 @gluon.jit
-def prefetch(operands: Operands, segment: Segment, GROUP: gl.constexpr, SPEC: gl.constexpr) -> None:
-    """Asks L2 for a group's first weights. That is safe while an earlier kernel runs, because L2 sees every write."""
+def prefetch(operands: Operands, segment: Segment, SPEC: gl.constexpr) -> None:
+    """Asks L2 for a segment's first weights. That is safe while an earlier kernel runs, because L2 sees every write."""
+    ROWS: gl.constexpr = SPEC.groups * SPEC.rows
     w = operands.w + segment.matrix * SPEC.w.matrix_stride
     scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
-    row, k = segment.first_n + GROUP * SPEC.rows, segment.k
+    row, k = segment.first_n, segment.k
     depth = gl.minimum(SPEC.k - k, gl.minimum(segment.steps * SPEC.block_k, _PREFETCH_K))
     # One thread asks for each run of rows whose bytes are contiguous, and the runs are dealt over the warps.
-    threads = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    threads = gl.arange(0, 128, layouts.in_order(1))
     order = threads % 32 * 4 + threads // 32
     HEIGHT: gl.constexpr = 64 if SPEC.w.layout == "tiled" else 16 if SPEC.w.layout == "shuffled" else 1
     rows = row + order * HEIGHT
     pointers = w + data_offsets(rows, (k // 2).to(gl.int64), SPEC.w)
-    _prefetch_runs(pointers, (order < SPEC.rows // HEIGHT) & (rows < SPEC.n), depth // 2 * HEIGHT)
+    _prefetch_runs(pointers, (order < ROWS // HEIGHT) & (rows < SPEC.n), depth // 2 * HEIGHT)
     if SPEC.w_scales.column_stride == 1:
         SCALE_HEIGHT: gl.constexpr = 64 if SPEC.w.layout == "tiled" else 32 if SPEC.w_scales.layout == "shuffled" else 1
         rows = row + order * SCALE_HEIGHT
         pointers = scales + scale_offsets(
             rows, (k // 256 * 8 if SPEC.w_scales.layout == "shuffled" else k // 32).to(gl.int64), SPEC.w_scales
         )
-        _prefetch_runs(pointers, (order < SPEC.rows // SCALE_HEIGHT) & (rows < SPEC.n), depth // 32 * SCALE_HEIGHT)
+        _prefetch_runs(pointers, (order < ROWS // SCALE_HEIGHT) & (rows < SPEC.n), depth // 32 * SCALE_HEIGHT)

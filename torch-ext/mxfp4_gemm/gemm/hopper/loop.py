@@ -1,7 +1,7 @@
 """The Hopper main loop: one group's fp32 sums over one segment, from the tiles that arrive in the ring.
 
-A matrix instruction's count of tokens must be a power of two, so a tile's tokens may be two slabs, such as 128 and 32.
-Both multiply the same decoded weights. The sums are a tuple, with one (rows, tokens) tensor for each slab.
+A matrix instruction's count of tokens must be a power of two, so a tile may be several slabs, such as 128 and 32.
+All multiply the same decoded weights. The sums are a tuple, with one (rows, tokens) tensor for each slab.
 
 A group works in runs of matrix instructions, and waits for the last of each. Left alone, a program's two groups would
 wait at the same time. So with wide 16-bit tiles they pass a baton: each starts a run only when the other is halfway
@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from . import layouts
+from . import layouts, quarters
 from .decode import as_operand, decode, load_scales, load_words
 from .records import Ring, Turn
 
@@ -48,7 +48,7 @@ def _receive(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Waits for a step's tiles, and takes the group's words and scales into registers."""
     mbarrier.wait(ring.filled.index(turn.stage), turn.phase)
-    hopper.fence_async_shared()  # PTX asks for it between the loader's writes and the matrix instructions' reads
+    # PTX asks for a proxy fence here, between the loader's copies and `wgmma`'s reads. See docs/hopper.md.
     scales = load_scales(ring.scales.index(turn.stage * SPEC.groups + GROUP), k, row_scales, SPEC)
     return load_words(ring.w.index(turn.stage * SPEC.groups + GROUP), SPEC), scales
 
@@ -146,7 +146,7 @@ def multiply(
                 pending = (second,)
             if part >= (PARTS - 1 if SPEC.fp8 else _PARTS_IN_FLIGHT):
                 pending = _as_pending(_wait(pending, _PARTS_IN_FLIGHT * SPEC.planes * len(pending)))
-            if part == PARTS - 1:
+            if part == PARTS - 1 and SPEC.steps > 1:
                 words, scales = _receive(ring, coming, k + (step + more) * SPEC.block_k, row_scales, GROUP, SPEC)
             weights = decode(words, scales, (part + 1) % PARTS, SPEC)
             if part % RUN == RUN - 1:
@@ -164,3 +164,17 @@ def multiply(
     if SPEC.deferred_release:
         _release_previous(ring, turn, True, SPEC)
     return totals, turn
+
+
+@gluon.jit
+def multiply_in_quarters(
+    ring: Ring, turn: Turn, k: gl.tensor, steps: gl.tensor, row_scales: gl.tensor, SPEC: gl.constexpr
+) -> tuple[gl.tuple, Turn]:
+    """`multiply` for `quarters.py`, which has one group, and matrix instructions that need no waiting for."""
+    sums = quarters.zeros(SPEC)
+    for step in range(gl.maximum(steps, 1)):
+        words, scales = _receive(ring, turn, k + step * SPEC.block_k, row_scales, 0, SPEC)
+        sums = quarters.add_step(sums, words, scales, ring.x[0], turn.stage, SPEC)
+        mbarrier.arrive(ring.emptied.index(turn.stage))
+        turn = next_turn(turn, SPEC)
+    return (quarters.total(sums, SPEC),), turn

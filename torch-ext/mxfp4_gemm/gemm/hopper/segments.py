@@ -63,6 +63,9 @@ def segment(index: gl.tensor, work: Deal, operands: Operands, stack: gl.tuple, S
     tile = gl.where(whole, index * gl.num_programs(0) + gl.program_id(0), work.waves * gl.num_programs(0) + dealt)
     first = gl.where(whole, 0, gl.maximum(begin.to(gl.int32) - dealt * SPEC.steps, 0))
     stop = gl.where(whole, SPEC.steps, gl.minimum(end.to(gl.int32) - dealt * SPEC.steps, SPEC.steps))
+    if SPEC.steps == 1:
+        # These are 0 and 1, which compiles the loop and the exchange out. Triton 3.6 crashes on the constants.
+        first, stop = gl.minimum(first, 0), gl.maximum(stop, 1)
     k, steps = first * SPEC.block_k, stop - first
     if SPEC.spans > 1:  # the caller has forced a split, whose sums stay apart. Each span has tiles of its own
         k += tile % SPEC.spans * (SPEC.steps * SPEC.block_k)
