@@ -13,78 +13,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .. import dependent_launch
-from ..addresses import row_scale_offsets, summary_offset
-from ..codec import UNIT_SCALE
-from ..epilogue import finish
-from ..schedule import listed_tiles, rows_of_y
+from ..addresses import summary_offset
+from ..schedule import listed_tiles
 from . import exchange, layouts, packets, segments
-from .decode import BF16_HEADROOM, FP16_SCALE
-from .fp8 import E5M2_SCALE
-from .layouts import indices
 from .library import ANY_WIDE
 from .loads import load_loop, prefetch
 from .loop import multiply, multiply_in_quarters, pass_baton, take_baton
 from .records import Deal, Operands, Ring, Segment, Turn
+from .results import finish_slab, load_row_scales, load_x_row_scales
 
 _LOADER_THREADS = gl.constexpr(128)
-
-
-@gluon.jit
-def _row_scales(operands: Operands, segment: Segment, GROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Of a group's rows of the weights, in the threads that decode them."""
-    PADDED_N: gl.constexpr = (SPEC.n + SPEC.rows - 1) // SPEC.rows * SPEC.rows
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1, SPEC.quarters))
-    rows = segment.first_n + GROUP * SPEC.rows + gl.arange(0, SPEC.rows, LAYOUT)
-    w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
-    return gl.load(w_scales + row_scale_offsets(rows, SPEC.w_scales), mask=rows < PADDED_N, other=0).to(gl.int32)
-
-
-@gluon.jit
-def _root(row_scale: gl.tensor, NEW_SCALE: gl.constexpr) -> gl.tensor:
-    """The square root of the power of two that turned a row scale into NEW_SCALE. Both are even."""
-    return (row_scale.to(gl.int32) + (2 * UNIT_SCALE - NEW_SCALE) << 22).to(gl.float32, bitcast=True)
-
-
-@gluon.jit
-def _x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Of one slab, with at most one for each thread, so that they can be held while the loop runs."""
-    tokens = layouts.slab_start(SPEC.block_m, TOKENS) + gl.arange(0, TOKENS, layouts.in_order(1))
-    return gl.load(operands.x_row_scales + segment.first_m + tokens, mask=tokens < segment.height, other=0)
-
-
-@gluon.jit
-def _finish_slab(
-    sums: gl.tensor,
-    row_scales: gl.tensor,
-    x_row_scales: gl.tensor,
-    segment: Segment,
-    operands: Operands,
-    stack: gl.tuple,
-    output: gl.tuple,
-    GROUP: gl.constexpr,
-    SPEC: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-) -> None:
-    """Undoes what was done to bring the operands into their type's range, and stores."""
-    RESULTS: gl.constexpr = layouts.results(sums.shape[1], SPEC.rows)
-    total = gl.convert_layout(layouts.from_instruction_rows(sums).permute(1, 0), RESULTS, assert_trivial=True)
-    tokens, features = indices(sums.shape[1], SPEC.rows, RESULTS)
-    # A thread's tokens differ by constants. Said so, each address takes one instruction.
-    own, later = tokens % 8 // 2 * 2, layouts.slab_start(SPEC.block_m, sums.shape[1]) + tokens // 8 * 8 + tokens % 2
-    present, rows = later < segment.height - own, segment.first_m + own + later.to(gl.int64)
-    columns = segment.first_n + GROUP * SPEC.rows + features
-    if SPEC.fp8 or SPEC.fp16:
-        root = _root(row_scales, E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
-        root = gl.convert_layout(root, gl.SliceLayout(0, RESULTS))[None, :]
-        if SPEC.fp8:
-            root = root * gl.convert_layout(_root(x_row_scales, E5M2_SCALE), gl.SliceLayout(1, RESULTS))[:, None]
-        total = total * root * root  # in two halves, because the whole factor may lie outside fp32's range
-    elif SPEC.moderate_scales:
-        total *= 1 << BF16_HEADROOM
-    if SPEC.spans > 1:
-        rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
-    rows, inside = rows_of_y(rows, segment.matrix, operands.m, stack), present & (columns < SPEC.n)
-    finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE)
 
 
 @gluon.jit
@@ -100,8 +38,8 @@ def _compute_segment(
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> Turn:
-    row_scales = _row_scales(operands, segment, GROUP, SPEC) if SPEC.fp8 or SPEC.fp16 else 0
-    x_row_scales = [_x_row_scales(operands, segment, tiles.shape[1], SPEC) if SPEC.fp8 else 0 for tiles in ring.x]
+    row_scales = load_row_scales(operands, segment, GROUP, SPEC) if SPEC.fp8 or SPEC.fp16 else 0
+    x_row_scales = [load_x_row_scales(operands, segment, tiles.shape[1], SPEC) if SPEC.fp8 else 0 for tiles in ring.x]
     if SPEC.quarters:
         slabs, turn = multiply_in_quarters(ring, turn, segment.k, segment.steps, row_scales, SPEC)
     else:
@@ -114,7 +52,7 @@ def _compute_segment(
             else:
                 slabs = exchange.collect(slabs, operands.scratch, first, GROUP, SPEC)
         for slab in gl.static_range(len(slabs)):
-            _finish_slab(
+            finish_slab(
                 slabs[slab], row_scales, x_row_scales[slab], segment, operands, stack, output, GROUP, SPEC, EPILOGUE
             )
     elif SPEC.packets:
