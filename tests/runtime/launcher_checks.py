@@ -21,7 +21,7 @@ CALLS = [
     functools.partial(mxfp4_gemm.matmul, X, WEIGHT, quantize_input=True, bias=BIAS),
     functools.partial(mxfp4_gemm.grouped_matmul, X, STACK, ENDS),
     functools.partial(
-        mxfp4_gemm.gemm_a4w4, DATA[:16], DATA, SCALES[:16], SCALES, BIAS, torch.bfloat16, 0.5, 2.0, False
+        mxfp4_gemm.gemm_a4w4, DATA[:32], DATA, SCALES[:32], SCALES, BIAS, torch.bfloat16, 0.5, 2.0, False
     ),
 ]
 

@@ -43,7 +43,8 @@ class Run(NamedTuple):
 def _run_time_arguments(name, kind, value):
     """Triton passes a tuple as its members, less those that it compiled in."""
     if isinstance(kind, tuple):
-        return [leaf for pair in zip(kind, value, strict=True) for leaf in _run_time_arguments(name, *pair)]
+        names = (f"{name}.{field}" for field in getattr(value, "_fields", range(len(value))))
+        return [leaf for member in zip(names, kind, value, strict=True) for leaf in _run_time_arguments(*member)]
     return [] if kind == "constexpr" else [(name, kind, value)]
 
 
