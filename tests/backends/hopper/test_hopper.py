@@ -76,7 +76,7 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
     expected, magnitude = oracle.product(x, data, scales, mode == "w4a4")
     x, weight = hopper.put(x), mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
     wave, kinds = target.units * len(tile.stages) // 3, set()
-    deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (2 * wave + 2, 2, 1)
+    deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (7 * wave // 3, 2, 1)
     for row_tiles, splits, held_waves in deals:
         m = row_tiles * tile.block_m - 3
         config = Config(*tile[:4], splits=splits, stages=4, resident=len(tile.stages), held_waves=held_waves)
