@@ -82,12 +82,13 @@ def test_the_experts_floor_counts_only_those_with_rows():
 
 def test_the_performance_page_shows_the_committed_results():
     results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
+    costs = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3-costs.json").read_text())["costs"]
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     suites = [results[name] for name in ("standard", "experts")]
     for table in (
         report.by_rows(results["drawn"]),
         *map(report.times, [results["drawn"], *suites]),
         *map(report.summary, suites),
-        *report.costs(results["costs"]).split("\n\n"),
+        *report.costs(costs).split("\n\n"),
     ):
         assert table in page

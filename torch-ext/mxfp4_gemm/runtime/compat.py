@@ -23,7 +23,7 @@ _HOOKS = (
     "_backward_pre_hooks",
     "_is_full_backward_hook",
 )
-# Where `launcher_call` has run on hardware.
+# Where tests compare `launcher_call` with Triton's own dispatch, as the driver sees them.
 DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.8", "3.9"), ("sm_90",)
 _TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
@@ -99,8 +99,8 @@ def settle_cache_key(function: Any) -> None:
 def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """Triton's C function that starts a compiled kernel, and its arguments.
 
-    None where only Triton's own dispatch will do: on a Triton or a GPU where this call has never run, and for a kernel
-    that is instrumented or wants memory from Triton.
+    None where only Triton's own dispatch will do: on a Triton or a GPU for which this call is untested, and for a
+    kernel that is instrumented or wants memory from Triton.
     """
     import triton
 
