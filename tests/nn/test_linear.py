@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import mxfp4_gemm as mx
 import oracle
@@ -43,6 +44,16 @@ def test_forward(place, quantize_input):
     x = rows(place)
     assert_linear(layer(x), x, state, quantize_input)
     assert_same_state(layer.state_dict(), state)
+
+
+@torch.no_grad()
+def test_a_bias_that_is_swapped_or_computed(place):
+    (layer, state), x = loaded_linear(place), rows(place)
+    doubled = 2 * state["bias"]
+    y = torch.func.functional_call(layer, {"bias": doubled.to(place)}, x)
+    assert_linear(y, x, state | {"bias": doubled})
+    parametrize.register_parametrization(layer, "bias", nn.ReLU())
+    assert_linear(layer(x), x, state | {"bias": state["bias"].relu()})
 
 
 @pytest.mark.parametrize("rounding", oracle.STEPS_UP)

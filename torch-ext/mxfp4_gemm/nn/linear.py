@@ -111,7 +111,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, dtype = operand(input)
         buffers: dict[str, Any] = self._buffers
-        data, scales, bias = buffers[SLOT.data], buffers[SLOT.scales], self.bias
+        data, scales, parameters = buffers[SLOT.data], buffers[SLOT.scales], self._parameters
+        # `self.bias` takes a microsecond. A parametrisation or pruning moves the bias out of the parameters.
+        bias = parameters["bias"] if "bias" in parameters else self.bias
         if is_eager(x, data, bias):
             # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
             signature = self._infos[SLOT.data], fields(data), fields(scales)
