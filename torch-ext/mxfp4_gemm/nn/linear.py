@@ -113,7 +113,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         buffers: dict[str, Any] = self._buffers
         data, scales, parameters = buffers[SLOT.data], buffers[SLOT.scales], self._parameters
         # `self.bias` takes a microsecond. A parametrisation or pruning moves the bias out of the parameters.
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, `get` would evaluate it
         if is_eager(x, data, bias):
             # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
             signature = self._infos[SLOT.data], fields(data), fields(scales)
