@@ -11,9 +11,8 @@ import mxfp4_gemm
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.formats import mxfp4
-from mxfp4_gemm.formats.prepared import BY_NAME, PLAIN, WeightInfo
-from mxfp4_gemm.formats.shuffled import SCALE_GROUP
-from mxfp4_gemm.formats.sizes import cdiv
+from mxfp4_gemm.formats.prepared import BY_NAME, PLAIN, WeightInfo, pack
+from mxfp4_gemm.formats.shuffled import SCALE_GROUP, pack_scales
 from mxfp4_gemm.spec.problem import Problem
 from workload import Shape, Workload
 
@@ -42,12 +41,6 @@ class Case(NamedTuple):
         return self.mode != "prequantized" and (prepared if prepared.fits(n, k) else PLAIN).name == self.layout
 
 
-def _by_group(scales: torch.Tensor) -> torch.Tensor:
-    """Shuffled, with a row for each group that holds any, as `tuning.example` has them."""
-    padded = mxfp4_gemm.e8m0_shuffle(scales)
-    return padded.view(-1, SCALE_GROUP * padded.shape[1])[: cdiv(len(scales), SCALE_GROUP)]
-
-
 def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tuple[Problem, list[Call]]:
     """The problem that the backend will be given, and calls that write `y`, each from its own copy of the weights."""
     problem = tuning.example(case.mode, case.layout, *case.shape)
@@ -63,14 +56,12 @@ def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tupl
     if case.mode == "prequantized":
         x, x_scales = mxfp4.quantize(work.x, "even")
         if shuffled and len(x) >= SCALE_GROUP:
-            x_scales = _by_group(x_scales)
+            x_scales = pack_scales(x_scales)
         function = mxfp4_gemm.gemm_afp4wfp4_preshuffle if shuffled else mxfp4_gemm.gemm_afp4wfp4
         multiply = functools.partial(function, x, x_scales=x_scales, y=y)
     elif shuffled:
         multiply = functools.partial(mxfp4_gemm.gemm_a16wfp4_preshuffle, work.x, prequant=case.mode == "w4a4", y=y)
     else:
         multiply = functools.partial(mxfp4_gemm.gemm_a16wfp4, work.x, y=y)
-    w, w_scales = work.data, work.scales
-    if shuffled:
-        w, w_scales = mxfp4_gemm.preshuffle(w, w_scales)[0], _by_group(w_scales)
+    w, w_scales, _ = pack(work.data, work.scales, BY_NAME[case.layout])
     return problem, [functools.partial(multiply, w.clone(), w_scales=w_scales.clone()) for _ in range(copies)]

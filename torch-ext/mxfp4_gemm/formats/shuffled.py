@@ -72,9 +72,15 @@ def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (n // DATA_GROUP, DATA_GROUP * k // 2), (cdiv(n, SCALE_GROUP), scale_bytes)
 
 
+def pack_scales(scales: torch.Tensor) -> torch.Tensor:
+    """Shuffled, in the shape that `shapes` gives."""
+    _, (groups, scale_bytes) = shapes(len(scales), BLOCK * scales.shape[1])
+    return shuffle_scales(scales).view(-1, scale_bytes)[:groups]
+
+
 def _pack_rows(data: torch.Tensor, scales: torch.Tensor) -> Pair:
-    data_shape, (groups, scale_bytes) = shapes(len(data), 2 * data.shape[1])
-    return shuffle_data(data).view(data_shape), shuffle_scales(scales).view(-1, scale_bytes)[:groups]
+    data_shape, _ = shapes(len(data), 2 * data.shape[1])
+    return shuffle_data(data).view(data_shape), pack_scales(scales)
 
 
 def pack(pieces: list[Pair], info: WeightInfo) -> tuple[list[Pair], WeightInfo]:
