@@ -183,7 +183,7 @@ def test_a_mask_dropped_from_the_store_is_caught():
         before, _, after = text.rpartition("v_mfma")
         return before + "v_mfma" + re.sub(r"v_cndmask_b32_e\d+ (v\d+), \S+, (v\d+), .*", r"v_mov_b32 \1, \2", after)
 
-    with pytest.raises(OutOfBounds, match="outside `output.y.pointer`.*store"):
+    with pytest.raises(OutOfBounds, match=r"outside `output\.y\.pointer`.*store"):
         _run_ragged_gemm(unmask)
 
 
