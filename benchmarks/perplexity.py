@@ -1,4 +1,4 @@
-"""Measures a language model's perplexity in bf16, with weight-only MXFP4 layers, and with W4A4 ones.
+"""Measures a language model's perplexity in bf16, and with MXFP4 layers for each product.
 
 The text is cut into windows that don't overlap, and every token but a window's first is scored.
 """
@@ -25,7 +25,14 @@ build.write_source_ops()
 import mxfp4_gemm as mx  # noqa: E402
 from mxfp4_gemm.formats.mxfp4 import ROUNDING_CARRY  # noqa: E402
 
-VARIANTS = {"bf16": None, "weight-only": False, "W4A4": True}  # to `quantize_input`
+# The options of `quantize_model`.
+VARIANTS: dict[str, dict[str, Any] | None] = {
+    "bf16": None,
+    "weight-only": {},
+    "W4A8": {"quantize_input": "fp8"},
+    "W4A4": {"quantize_input": True},
+    "W4A4, rotated": {"quantize_input": True, "rotation": 32},
+}
 
 
 def read_text(path: Path | None) -> tuple[str, str]:
@@ -81,11 +88,11 @@ def main() -> None:
     digest = hashlib.sha256(tokenizer.decode(tokens).encode()).hexdigest()[:12]
     print(f"{arguments.model} on {device}")
     print(f"{len(tokens)} tokens of {source} (SHA-256 {digest}), in windows of {arguments.window}", flush=True)
-    for label, quantize_input in VARIANTS.items():
+    for label, options in VARIANTS.items():
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device)
-        if quantize_input is not None:
-            mx.quantize_model(model, quantize_input=quantize_input, rounding=arguments.rounding)
-        print(f"{label:12}{perplexity(model, windows, label):8.2f}", flush=True)
+        if options is not None:
+            mx.quantize_model(model, rounding=arguments.rounding, **options)
+        print(f"{label:14}{perplexity(model, windows, label):8.2f}", flush=True)
         del model
 
 

@@ -1,12 +1,15 @@
 """The shapes and operands that the benchmark and the tuner time, and the check that comes before any timing."""
 
 import argparse
+import copy
 import functools
 from typing import NamedTuple
 
 import torch
 
-from mxfp4_gemm.formats import mxfp4
+from mxfp4_gemm.formats import fp8, mxfp4
+
+Product = bool | str  # as `quantize_input`
 
 
 class Shape(NamedTuple):
@@ -61,6 +64,7 @@ MODEL_SHAPES = [
 # Each power of two, the row after it, where a tile has most room to spare, and a point between.
 _SWEEP_ROWS = {m for power in range(3, 12) for m in (2**power, 2**power + 1, 23 * 2**power // 16)}
 SWEEP = [Shape(m, 8192, 8192) for m in sorted({1, 4, *_SWEEP_ROWS, 4096})]
+ROTATION_SHAPES = [Shape(16, 8192, 8192), Shape(2048, 8192, 8192)]
 EXPERT_SHAPES = [ExpertShape(tokens, n, 2880) for n in (5760, 2880) for tokens in (1, 16, 128, 2048)]  # gpt-oss-20b
 
 
@@ -86,7 +90,7 @@ class Workload:
         random = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
         self.x = random(shape.m, shape.k).bfloat16()
         self.data, self.scales = mxfp4.quantize(random(shape.n, shape.k) * 0.02, "even")
-        self._expected: dict[bool, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._expected: dict[Product, tuple[torch.Tensor, torch.Tensor]] = {}
 
     @property
     def weight_bytes(self) -> int:
@@ -95,22 +99,33 @@ class Workload:
     def _product(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return _product_and_magnitude(x, self.data, self.scales)
 
-    def expected(self, w4a4: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The product in float64, and the error that the package allows each element of a bf16 result."""
-        if w4a4 not in self._expected:
-            x = (mxfp4.dequantize(*mxfp4.quantize(self.x, "even")) if w4a4 else self.x).double()
-            product, magnitude = self._product(x)
-            self._expected[w4a4] = product, 2**-8 * product.abs() + 2**-12 * magnitude
-        return self._expected[w4a4]
+    def _rounded_x(self, kind: Product) -> torch.Tensor:
+        if kind == "fp8":
+            return fp8.round_trip(self.x, fp8.row_scales(self.x.abs().amax(1, keepdim=True).float()))
+        return mxfp4.dequantize(*mxfp4.quantize(self.x, "even")) if kind else self.x
 
-    def error(self, y: torch.Tensor, w4a4: bool) -> float:
+    def rotated(self, rotation: torch.Tensor) -> "Workload":
+        """What a call with this rotation should compute."""
+        twin = copy.copy(self)
+        twin.x = (self.x.double().view(-1, len(rotation)) @ rotation.double()).view(self.x.shape).to(self.x.dtype)
+        twin._expected = {}
+        return twin
+
+    def expected(self, kind: Product) -> tuple[torch.Tensor, torch.Tensor]:
+        """The product in float64, and the error that the package allows each element of a bf16 result."""
+        if kind not in self._expected:
+            product, magnitude = self._product(self._rounded_x(kind).double())
+            self._expected[kind] = product, 2**-8 * product.abs() + 2**-12 * magnitude
+        return self._expected[kind]
+
+    def error(self, y: torch.Tensor, kind: Product) -> float:
         """The norm of the error over the norm of the product."""
-        product, _ = self.expected(w4a4)
+        product, _ = self.expected(kind)
         return float((y - product).norm() / product.norm())
 
-    def is_right(self, y: torch.Tensor, w4a4: bool) -> bool:
+    def is_right(self, y: torch.Tensor, kind: Product) -> bool:
         """Whether every element is within its allowance. NaN is not."""
-        product, allowance = self.expected(w4a4)
+        product, allowance = self.expected(kind)
         return y.shape == product.shape and bool(((y - product).abs() <= allowance).all())
 
 

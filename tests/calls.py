@@ -5,6 +5,7 @@ import torch
 import mxfp4_gemm
 import oracle
 
+QUANTIZE_INPUT = {"weight_only": False, "w4a4": True, "prequantized": True, "w4a8": "fp8"}  # by a tuning table's mode
 HALVES = [torch.bfloat16, torch.float16]
 # Each mode with each layout of the weights that an aiter function takes, then with prepared weights.
 RAW_FORMS = [
@@ -15,6 +16,11 @@ RAW_FORMS = [
     ("weight_only", "shuffled"),
 ]
 FORMS = [*RAW_FORMS, ("w4a4", "prepared"), ("weight_only", "prepared")]
+
+
+def mode_for(route):
+    """The mode that a route of Hopper's is for."""
+    return {"fp8": "w4a4", "fp8_fast": "w4a8"}.get(route, "weight_only")
 
 
 def operands(m, n, k, dtype=torch.bfloat16):
@@ -50,7 +56,7 @@ def bind(mode, layout, x, data, scales, place=lambda tensor: tensor, device="cpu
 
     if layout == "prepared":
         weight = mxfp4_gemm.prepare_weight(*put(data, scales))
-        return lambda x, **options: mxfp4_gemm.matmul(x, weight, quantize_input=mode == "w4a4", **options), put(x)
+        return lambda x, **options: mxfp4_gemm.matmul(x, weight, quantize_input=QUANTIZE_INPUT[mode], **options), put(x)
     shuffled = layout == "shuffled"
     if shuffled:
         data, scales = oracle.grouped(oracle.shuffle_weight(data), 16), oracle.grouped(shuffled_scales(scales), 32)
@@ -73,9 +79,9 @@ def multiply(mode, layout, x, data, scales, place=lambda tensor: tensor, device=
 def check(backend, mode, layout, x, data, scales, dropped=0, **options):
     """Makes the call on a backend, compares it with the oracle and returns the result."""
     y = multiply(mode, layout, x, data, scales, device=backend.device, **options)
-    expected, magnitude = oracle.product(x, data, scales, mode != "weight_only")
+    expected, magnitude = oracle.product(x, data, scales, QUANTIZE_INPUT[mode])
     oracle.assert_close(y[: len(x)], expected, magnitude, dropped)
-    if y.dtype == torch.float32 and (backend.name, mode, layout) != ("hopper", "w4a4", "prepared"):
+    if y.dtype == torch.float32 and not (backend.name == "hopper" and layout == "prepared" and QUANTIZE_INPUT[mode]):
         # Far inside the contract's bound, so that one wrong product of thousands can't hide. FP8 needs the bound.
         assert ((y[: len(x)].cpu() - expected).abs() <= 2.0**-18 * magnitude + 2.0**-149)[expected.isfinite()].all()
     return y

@@ -8,6 +8,7 @@ import math
 import torch
 
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+E4M3 = torch.tensor([(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]).double()
 STEPS_UP = {
     "even": lambda m: m >= 1.75,
     "floor": lambda m: m >= 2,
@@ -63,9 +64,29 @@ def grouped(matrix, rows):
     return matrix.view(matrix.shape[0] // rows, matrix.shape[1] * rows)
 
 
-def product(x, data, scales, quantize_input):
+def to_fp8(x):
+    """W4A8's values of x. Searches e4m3's grid for each element's nearest value."""
+    x = x.double()
+    broken = ~x.isfinite().all(-1, keepdim=True)
+    x = x.masked_fill(broken, 0)
+    half_mantissa, exponent = torch.frexp(x.abs().amax(-1, keepdim=True))
+    factor = 2.0 ** (exponent - 9 + (512 * half_mantissa > 448)).double()
+    magnitude, midpoints = (x.abs() / factor).contiguous(), (E4M3[1:] + E4M3[:-1]) / 2
+    down, up = torch.bucketize(magnitude, midpoints), torch.bucketize(magnitude, midpoints, right=True)
+    return (E4M3[torch.where(down % 2 == 0, down, up)] * factor).copysign(x).masked_fill(broken, float("nan"))
+
+
+def rotate(x, rotation):
+    return (x.double().unflatten(-1, (-1, len(rotation))) @ rotation.double()).flatten(-2).to(x.dtype)
+
+
+def product(x, data, scales, quantize_input, input_rounding="even", rotation=None):
     """x @ W.T, and the sum of the products' magnitudes, by which the error is bounded."""
-    left = dequantize(*quantize(x)) if quantize_input else x.double()
+    x = x if rotation is None else rotate(x, rotation)
+    if quantize_input == "fp8":
+        left = to_fp8(x)
+    else:
+        left = dequantize(*quantize(x, input_rounding)) if quantize_input else x.double()
     right = dequantize(data, scales)
     return left @ right.T, left.abs() @ right.abs().T
 
@@ -106,10 +127,10 @@ def finish(expected, magnitude, bias=None, activation=None):
     return (ACTIVATIONS[activation](expected), 1.2 * magnitude) if activation else (expected, magnitude)
 
 
-def grouped_product(x, data, scales, ends, quantize_input, bias=None, activation=None):
+def grouped_product(x, data, scales, ends, quantize_input, bias=None, activation=None, input_rounding="even"):
     """`product` of each expert's rows, finished, with zeros past the last of `ends`."""
     expected, magnitude = torch.zeros(2, len(x), data.shape[1], dtype=torch.float64)
     for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        pair = product(x[start:end], data[expert], scales[expert], quantize_input)
+        pair = product(x[start:end], data[expert], scales[expert], quantize_input, input_rounding)
         expected[start:end], magnitude[start:end] = finish(*pair, None if bias is None else bias[expert], activation)
     return expected, magnitude

@@ -14,7 +14,7 @@ from mxfp4_gemm.formats import mxfp4
 from mxfp4_gemm.formats.prepared import BY_NAME, PLAIN, WeightInfo, pack
 from mxfp4_gemm.formats.shuffled import SCALE_GROUP, pack_scales
 from mxfp4_gemm.spec.problem import Problem
-from workload import Shape, Workload
+from workload import Product, Shape, Workload
 
 Call = Callable[[], torch.Tensor]
 
@@ -30,7 +30,12 @@ class Case(NamedTuple):
     @property
     def needs_prepared_weight(self) -> bool:
         """Whether only `matmul` reaches it."""
-        return BY_NAME[self.layout].private or (self.mode, self.layout) == ("weight_only", "plain")
+        on_tensors = self.mode != "w4a8" and (self.mode, self.layout) != ("weight_only", "plain")
+        return BY_NAME[self.layout].private or not on_tensors
+
+    @property
+    def product(self) -> Product:
+        return "fp8" if self.mode == "w4a8" else self.mode != "weight_only"
 
     def is_reachable(self, device: torch.device) -> bool:
         """Whether any public function makes this product on `device`."""
@@ -46,7 +51,7 @@ def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tupl
     problem = tuning.example(case.mode, case.layout, *case.shape)
     if case.needs_prepared_weight:
         prepared = [mxfp4_gemm.prepare_weight(work.data, work.scales) for _ in range(copies)]
-        matmul = functools.partial(mxfp4_gemm.matmul, work.x, quantize_input=case.mode == "w4a4", out=y)
+        matmul = functools.partial(mxfp4_gemm.matmul, work.x, quantize_input=case.product, out=y)
         problem = dataclasses.replace(problem, weight_info=prepared[0]._info)
         return problem, [functools.partial(matmul, weight) for weight in prepared]
 

@@ -79,13 +79,15 @@ class _Trials:
     """Checks and times configs on one case's operands."""
 
     def __init__(self, case: Case, work: Workload, target: Target, timer: Timer) -> None:
-        self.work, self.target, self.timer, self.w4a4 = work, target, timer, case.mode != "weight_only"
+        self.work, self.target, self.timer, self.product = work, target, timer, case.product
         self.y = work.x.new_empty((case.shape.m, case.shape.n))
         self.problem, self.calls = make_calls(case, work, self.y, timing.copies_for(work.weight_bytes))
 
     def _check(self, when: str) -> None:
-        if not self.work.is_right(self.y, self.w4a4):
-            raise ArithmeticError(f"wrong result {when}, with relative error {self.work.error(self.y, self.w4a4):.1e}")
+        if not self.work.is_right(self.y, self.product):
+            raise ArithmeticError(
+                f"wrong result {when}, with relative error {self.work.error(self.y, self.product):.1e}"
+            )
 
     def run(self, config: Any, budget_ms: float) -> float | None:
         """The config's time, or None after saying why it is rejected."""

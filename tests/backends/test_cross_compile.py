@@ -64,9 +64,25 @@ def test_stacks_compile(arch):
     assembly(arch, lambda: mxfp4_gemm.batched_gemm_a16wfp4(x.view(5, 14, -1), data, scales, y_scale=torch.ones(1)))
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("quantize_input", [False, True, "fp8"])
+def test_the_widest_rotation_of_each_product_compiles(arch, quantize_input):
+    x, data, scales = calls.ones(300, 144, 8320, torch.float16)
+    options = {"quantize_input": quantize_input, "rotation": torch.eye(128)}
+    assembly(arch, lambda: mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), **options))
+
+
+def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():
+    operands = calls.ones(4096, 1024, 16512)
+    *_, (step, compiled) = offline.compile_call(H100, lambda: calls.multiply("w4a8", "prepared", *operands))
+    spec, instructions = step.arguments["SPEC"], hopper_sass.disassemble(compiled)
+    assert spec.fp8 and spec.longest_sum.value < spec.steps.value
+    assert hopper_sass.overlaps(instructions) and not hopper_sass.hazards(instructions)
+
+
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
 def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, tile):
-    mode, shape = "w4a4" if tile.route == "fp8" else "weight_only", (300, 203, 2592)
+    mode, shape = calls.mode_for(tile.route), (300, 203, 2592)
     config = hopper.Config(*tile[:4], stages=16, resident=len(tile.stages))  # as many as fit
     force_config(H100, mode, "tiled", *shape, config)
     *_, (step, compiled) = offline.compile_call(H100, lambda: calls.multiply(mode, "prepared", *calls.operands(*shape)))
@@ -122,7 +138,7 @@ def test_tritons_compile_hooks_can_describe_a_hopper_launch():
 
 @given(
     st.sampled_from(list(MATRIX_INSTRUCTIONS)),
-    st.sampled_from(["w4a4", "weight_only"]),
+    st.sampled_from(["w4a4", "w4a8", "weight_only"]),
     st.integers(1, 100_000),
     st.integers(1, 200_000),
     st.integers(1, 2000),

@@ -60,14 +60,14 @@ def test_perplexity(smol, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "text").write_text(TEXT, encoding="utf-16", newline="\r\n")
     output = run_script("benchmarks/perplexity.py", tmp_path, "--text", tmp_path / "text", "--window", 10).stdout
-    printed = {name: float(value) for name, value in re.findall(r"^(\S+) +([\d.]+)$", output, re.MULTILINE)}
+    printed = {name: float(value) for name, value in re.findall(r"^(\S+|W4A4, \S+) +([\d.]+)$", output, re.MULTILINE)}
 
     windows = tokenizer(TEXT, return_tensors="pt").input_ids.split(10, dim=1)
     for name, reference in (("bf16", model), ("weight-only", quantised_twin(model)[1])):
         total = sum(reference(window, labels=window).loss * (window.numel() - 1) for window in windows)
         expected = math.exp(total / sum(window.numel() - 1 for window in windows))
         assert printed[name] == pytest.approx(expected, rel=0.01)
-    assert len(set(printed.values())) == 3
+    assert len(set(printed.values())) == 5
 
 
 def test_the_decode_benchmark(tmp_path):

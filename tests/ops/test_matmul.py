@@ -103,7 +103,7 @@ def test_the_longest_sum_of_one_sign_keeps_its_accuracy(backend, quantize_input)
     oracle.assert_close(y, *oracle.product(x, data, scales, quantize_input))
 
 
-@pytest.mark.parametrize("stacked, quantize_input", [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("stacked, quantize_input", [(False, False), (False, True), (False, "fp8"), (True, False)])
 def test_nothing_compiles_after_warmup(gpu, monkeypatch, stacked, quantize_input):
     knobs = importlib.import_module("triton").knobs.runtime
     x, data, scales = gpu.put(*calls.operands(200, 3 * 67, 1056))

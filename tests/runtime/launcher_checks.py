@@ -15,10 +15,13 @@ stubbed_gpu.install()
 X, DATA, SCALES = calls.operands(16, 128, 4096)
 WEIGHT, STACK = mxfp4_gemm.prepare_weight(DATA, SCALES), mxfp4_gemm.prepare_weight(DATA[None], SCALES[None])
 BIAS, ENDS = torch.ones(128), torch.tensor([16], dtype=torch.int32)
-# Between them they have scratch, nested tuples, floats, None and constants among their kernels' arguments.
+TALL = calls.operands(4000, 1, 4096)[0]
+# Between them they have scratch, nested tuples, floats, None, constants and tensor maps among their kernels' arguments.
 CALLS = [
     functools.partial(mxfp4_gemm.matmul, X, WEIGHT),
     functools.partial(mxfp4_gemm.matmul, X, WEIGHT, quantize_input=True, bias=BIAS),
+    functools.partial(mxfp4_gemm.matmul, TALL, WEIGHT),
+    functools.partial(mxfp4_gemm.matmul, TALL, WEIGHT, quantize_input="fp8"),
     functools.partial(mxfp4_gemm.grouped_matmul, X, STACK, ENDS),
     functools.partial(
         mxfp4_gemm.gemm_a4w4, DATA[:32], DATA, SCALES[:32], SCALES, BIAS, torch.bfloat16, 0.5, 2.0, False
@@ -52,10 +55,13 @@ def compare(release):
         assert dispatched == len(first) > 0 and all(seen.overlaps for seen in first)
         assert second == (first, 0), (first, second)
     # Another M of the size class repeats that plan.
-    fewer_rows = functools.partial(mxfp4_gemm.matmul, X[:11], WEIGHT, quantize_input=True, bias=BIAS)
-    repeated = launches(fewer_rows)
+    fewer_rows = [functools.partial(call.func, call.args[0][5:], WEIGHT, **call.keywords) for call in CALLS[1:4]]
+    repeated = [launches(call) for call in fewer_rows]
     prepare.forget()
-    assert repeated == (launches(fewer_rows)[0], 0)
+    assert repeated == [(launches(call)[0], 0) for call in fewer_rows]
+    # The copy engine is told of x's own rows, and not of the size class's.
+    parameters = repeated[1][0][-1].parameters
+    assert parameters.count(TALL[5:].data_ptr()) > 1 and parameters.count(len(TALL) - 5) >= 3
 
 
 def in_another_order():

@@ -46,14 +46,15 @@ def _record(pointer, function, parameters):
     config, widths = pointer.contents, kernels[function]
     values = (ctypes.string_at(parameters[place], width) for place, width in enumerate(widths))
     overlaps = any(config.attributes[place][0] == _OVERLAPS for place in range(config.count))
-    numbers = tuple(int.from_bytes(value, "little") for value in values)
+    numbers = tuple(int.from_bytes(value[at : at + 8], "little") for value in values for at in range(0, len(value), 8))
     seen.append(Seen(function, tuple(config.sizes), config.stream, overlaps, numbers))
 
 
 def _learn_parameters(module, function, name, files, key):
     with open(files[f"{name}.ptx"]) as ptx:
         head = re.search(r"\.entry.*?\)", ptx.read(), re.DOTALL)[0]
-    kernels[function] = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", head)]
+    parameters = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+))?", head)
+    kernels[function] = [int(bits) // 8 * int(count or 1) for bits, count in parameters]
 
 
 def install(record=True):

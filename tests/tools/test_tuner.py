@@ -210,14 +210,15 @@ def test_without_a_gpu_the_command_says_so(tmp_path):
 
 
 ON_TENSORS = {("w4a4", "plain"), ("prequantized", "plain")}
-SHUFFLED = {(mode, "shuffled") for mode in tune.MODES}
-PREPARED_PLAIN, TILED = {("weight_only", "plain")}, {("w4a4", "tiled"), ("weight_only", "tiled")}
+SHUFFLED = {(mode, "shuffled") for mode in ("w4a4", "weight_only", "prequantized")}
+PREPARED_PLAIN = {("weight_only", "plain"), ("w4a8", "plain")}
+TILED = {(mode, "tiled") for mode in ("w4a4", "w4a8", "weight_only")}
 
 
 @pytest.mark.parametrize(
     "arch, shape, forms",
     [
-        ("gfx950", Shape(5, 48, 320), ON_TENSORS | SHUFFLED),
+        ("gfx950", Shape(5, 48, 320), ON_TENSORS | SHUFFLED | {("w4a8", "shuffled")}),
         ("gfx950", Shape(33, 41, 96), ON_TENSORS | PREPARED_PLAIN),
         ("sm_90", Shape(33, 48, 320), ON_TENSORS | SHUFFLED | TILED),
         ("sm_90", Shape(5, 41, 96), ON_TENSORS | TILED),

@@ -16,7 +16,8 @@ __all__ = ["MXFP4Linear"]
 class MXFP4Linear(nn.Module):
     """For a module with plain MXFP4 `weight` (N, K/2) and `weight_scale` (N, K/32), and optionally a `bias`.
 
-    It is weight-only, or W4A4 if the module's `quantize_input` is true. It reads the tensors as they lie.
+    It is weight-only, unless the module has `matmul`'s `quantize_input`; `input_rounding` and `input_rotation` count
+    too. It reads the tensors as they lie.
     """
 
     has_backward = True
@@ -35,5 +36,12 @@ class MXFP4Linear(nn.Module):
         data, scales = (part.detach().view(torch.uint8) for part in (self.weight, self.weight_scale))
         data, scales = (part if part.stride(1) == 1 else part.contiguous() for part in (data, scales))
         weight = assemble(data, scales, WeightInfo(n=len(data), k=2 * data.shape[1]))
-        quantize_input, bias = getattr(self, "quantize_input", False), getattr(self, "bias", None)
-        return matmul(x, weight, quantize_input=quantize_input, bias=bias, dtype=dtype)
+        return matmul(
+            x,
+            weight,
+            quantize_input=getattr(self, "quantize_input", False),
+            bias=getattr(self, "bias", None),
+            dtype=dtype,
+            input_rounding=getattr(self, "input_rounding", "even"),
+            rotation=getattr(self, "input_rotation", None),
+        )

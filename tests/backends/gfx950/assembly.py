@@ -20,6 +20,7 @@ _TOKEN = re.compile(r"(?:[^\s,\[(]|\[.*?\]|\(.*?\))+")
 _REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+):(\d+)\])")
 _MODIFIER = re.compile(r"(\w+):(.+)|(\w+cnt)\((\d+)\)")
 _WRAPPERS = {r"-(.+)": "negate", r"neg\((.+)\)": "negate", r"\|(.+)\|": "absolute", r"sext\((.+)\)": "sign_extend"}
+_SATURATE = "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), 1"  # of the mode register's fields, only this is known
 _ENCODING = re.compile(r"_(e32|e64|sdwa|dpp)$")
 
 
@@ -75,6 +76,8 @@ def parse(text):
 
 
 def parse_instruction(line):
+    if line == _SATURATE:
+        return Instruction("set_saturation", (), {}, line)
     opcode, *tokens = _TOKEN.findall(line)
     operands, modifiers = [], {}
     for token in tokens:

@@ -5,7 +5,7 @@ import torch
 import triton
 
 import oracle
-from calls import multiply
+from calls import QUANTIZE_INPUT, multiply
 
 from .device import mi355x
 
@@ -14,7 +14,7 @@ def check(mode, layout, x, data, scales, **options):
     """Runs the call in the interpreter and compares it with the oracle. Returns its runs."""
     with mi355x() as runs:
         y = multiply(mode, layout, x, data, scales, **options)
-    expected, magnitude = oracle.product(x, data, scales, mode != "weight_only")
+    expected, magnitude = oracle.product(x, data, scales, QUANTIZE_INPUT[mode])
     oracle.assert_close(y[: len(x)], expected, magnitude)
     if y.dtype == torch.float32:
         # Far inside the contract's bound, so that one wrong product of thousands can't hide.

@@ -106,6 +106,7 @@ OPCODES = {
     "s_sext_i32_i8": _alu("i32 i32", lambda a: a.astype(np.int8)),
     "s_sext_i32_i16": _alu("i32 i16", lambda a: a),
     "s_pack_ll_b32_b16": _alu("u32 u16 u32", lambda a, b: a | b << 16),
+    "s_pack_lh_b32_b16": _alu("u32 u16 u32", lambda a, b: a | b & 0xFFFF0000),
     "s_addk_i32": _alu("i32 i32 i16", lambda a, b: wide(a) + b, _overflows, in_place=True),
     "s_addc_u32": _alu("u32 u32 u32", lambda a, b, carry: wide(a) + b + carry, _overflows, takes_scc=True),
     "s_subb_u32": _alu("u32 u32 u32", lambda a, b, borrow: wide(a) - b - borrow, _overflows, takes_scc=True),

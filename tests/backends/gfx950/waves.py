@@ -42,6 +42,7 @@ class Waves:
         self.s = np.full((128, len(number)), _POISON, np.uint32)
         self.v = np.full((vector_registers, len(number), 64), _POISON, np.uint32)
         self.scc = np.zeros(len(number), bool)
+        self.saturates = False  # converts turn a finite overflow into the largest number
         self.pc = 0
         self.executed = 0
         self.round_trips = 0  # the longest chain of loads, each issued after a wait for the one before

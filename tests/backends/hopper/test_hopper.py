@@ -25,14 +25,15 @@ fp8_routes = pytest.mark.parametrize("config", FP8_ROUTES, ids=["fp8", "fp8-spli
 def tile_cases():
     """Each tile at each occupancy, then with each other way to decode, then with all of K in one step."""
     for tile in TILES:
-        main = "w4a4" if tile.route == "fp8" else "weight_only", "prepared", torch.bfloat16
+        main = calls.mode_for(tile.route), "prepared", torch.bfloat16
         config = Config(*tile[:4], stages=tile.stages[-1], resident=len(tile.stages))
         for resident, stages in enumerate(tile.stages, 1):
             yield config._replace(resident=resident, stages=stages), *main, 2592
-        if tile.route != "fp8":
+        if "fp8" not in tile.route:
             yield config, "weight_only", "prepared", torch.float16, 2592
             yield config._replace(splits=2), "w4a4", "plain", torch.bfloat16, 2560
             yield config, "w4a4", "shuffled", torch.bfloat16, 2624
+            yield config, "w4a8", "prepared", torch.bfloat16, 2592
         if tile.block_m <= 64:
             yield config._replace(block_k=512, resident=1), *main, 480
 
@@ -62,7 +63,7 @@ def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
     run(config, mode, layout, *calls.operands(m, n, k, dtype))
     ((step, compiled),) = (launch for launch in launches if launch[1].name == "hopper_kernel")
     spec = step.arguments["SPEC"]
-    assert (spec.block_m, spec.fp8, spec.quarters) == (config.block_m, config.route == "fp8", config.route == "mma")
+    assert (spec.block_m, spec.fp8, spec.quarters) == (config.block_m, "fp8" in config.route, config.route == "mma")
     assert (compiled.metadata.shared + 1024) * config.resident <= 228 << 10
     assert not hopper_sass.hazards(hopper_sass.disassemble(compiled))
 
@@ -70,10 +71,10 @@ def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
 def test_odd_shapes_under_every_deal(hopper, force_config, tile):
     """One kernel serves them all. x repeats after a count of rows that no tile divides."""
-    mode, target = "w4a4" if tile.route == "fp8" else "weight_only", backends.target_for(hopper.device)
+    mode, target = calls.mode_for(tile.route), backends.target_for(hopper.device)
     n, k, period = 3 * 64 * tile.groups - 9, 17 * tile.block_k - 32, 61
     x, data, scales = calls.operands(period, n, k)
-    expected, magnitude = oracle.product(x, data, scales, mode == "w4a4")
+    expected, magnitude = oracle.product(x, data, scales, calls.QUANTIZE_INPUT[mode])
     x, weight = hopper.put(x), mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
     wave, kinds = target.units * len(tile.stages) // 3, set()
     deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (7 * wave // 3, 2, 1)
@@ -85,14 +86,16 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
         assert (arguments["SPEC"].block_m, arguments["splits"]) == (tile.block_m, splits)
         kinds.add((arguments["waves"] > 0, arguments["length"] > 17))
         rows = torch.arange(m) % period
-        call = functools.partial(mxfp4_gemm.matmul, x[rows], weight, quantize_input=mode == "w4a4", dtype=torch.float32)
+        call = functools.partial(
+            mxfp4_gemm.matmul, x[rows], weight, quantize_input=calls.QUANTIZE_INPUT[mode], dtype=torch.float32
+        )
         y = call()
         assert all(torch.equal(call(), y) for _ in range(3))
         oracle.assert_close(y, expected[rows], magnitude[rows])
     assert kinds >= {(False, False), (True, False), (True, True)}
 
 
-@pytest.mark.parametrize("quantize_input", [False, True])
+@pytest.mark.parametrize("quantize_input", [False, True, "fp8"])
 def test_odd_shapes_at_each_new_m_of_a_size_class(hopper, quantize_input):
     x, data, scales = calls.operands(330, 203, 4128)
     expected, magnitude = oracle.product(x, data, scales, quantize_input)
@@ -131,6 +134,37 @@ def test_odd_shapes_by_mma_with_scales_that_are_not_ordinary(run, launches, bloc
     run(Config("mma", block_m, 512, splits=2), "weight_only", "prepared", x, data, scales)
     spec = launches[-1][0].arguments["SPEC"]
     assert spec.quarters and not spec.moderate_scales and spec.planes == (2 if dtype == torch.float16 else 1)
+
+
+@pytest.mark.parametrize("block_m, splits", [(16, 1), (96, 1), (256, 1), (256, 2)])
+def test_odd_shapes_of_w4a8_whose_sums_are_put_aside(hopper, run, launches, block_m, splits):
+    """In one piece, FP8 tensor cores would stop counting ones at 2^14."""
+    config, k = Config("fp8_fast", block_m, 128, groups=2, splits=splits, stages=4), 40992
+    x, data, scales = calls.ones(block_m + 5, 131, k)
+    x[1:] = calls.operands(block_m + 4, 1, k)[0]
+    run(config, "w4a8", "prepared", x, data, scales)
+    assert launches[-1][0].arguments["SPEC"].fp8 and not hopper_sass.hazards(hopper_sass.disassemble(launches[-1][1]))
+    assert (calls.multiply("w4a8", "prepared", x, data, scales, device=hopper.device)[0] == k).all()
+
+
+@pytest.mark.parametrize("mode, route", [("weight_only", "bf16"), ("w4a8", "fp8_fast")])
+@pytest.mark.parametrize("rows, mapped", [("inset", True), ("repeated", False), ("overlapping", False)])
+def test_odd_shapes_by_the_copy_engine_read_nothing_around_x(hopper, force_config, launches, mode, route, rows, mapped):
+    x, data, scales = calls.operands(170, 131, 1312)
+    force_config(backends.target_for(hopper.device), mode, "tiled", 170, 131, 1312, Config(route, 96, 128, groups=2))
+    x = hopper.put(x)
+    x = calls.inset(x) if rows == "inset" else x.as_strided(x.shape, (0 if rows == "repeated" else 64, 1))
+    weight, product = mxfp4_gemm.prepare_weight(*hopper.put(data, scales)), calls.QUANTIZE_INPUT[mode]
+    y = mxfp4_gemm.matmul(x, weight, quantize_input=product)
+    oracle.assert_close(y, *oracle.product(x.cpu(), data, scales, product))
+    assert (launches[-1][0].arguments["second_map"] is not None) == (mapped or mode == "w4a8")
+
+
+def test_w4a8_on_plain_weights(hopper):
+    x, data, scales = calls.operands(70, 131, 1312)
+    layer = mxfp4_gemm.layers.MXFP4Linear()
+    layer.weight, layer.weight_scale, layer.quantize_input = *hopper.put(data, scales), "fp8"
+    oracle.assert_close(layer(hopper.put(x)), *oracle.product(x, data, scales, "fp8"))
 
 
 def gaussian(m=77, n=208, k=1312):

@@ -1,4 +1,4 @@
-"""The gfx950 (MI355X) backend: FP4 matrix instructions, with x quantised by the hardware convert."""
+"""The gfx950 (MI355X) backend: matrix instructions on FP4 and FP8, with x quantised by the hardware converts."""
 
 import itertools
 from collections.abc import Iterator
@@ -46,6 +46,7 @@ class Loop(NamedTuple):
     weight_only: bool
     stream_weights: bool
     x_carry: int | None  # for x that the loop quantises
+    side: int | None  # of the rotation that comes before that
     x_scales: Addressing | None  # without its strides, which may follow M
     w: Addressing
     w_scales: Addressing
@@ -79,25 +80,31 @@ _TILES = {
         (16, 64, 512), (16, 128, 512), (32, 64, 512), (32, 128, 512), (64, 64, 512), (64, 128, 512),
         (128, 128, 256), (128, 256, 256), (256, 256, 256),
     ),
+    "fp8": (
+        (16, 64, 512), (16, 128, 512), (32, 64, 512), (32, 128, 512), (64, 64, 512), (64, 128, 256),
+        (128, 128, 256), (128, 256, 256),
+    ),
     "floats": ((16, 64, 256), (16, 128, 256), (32, 128, 256), (64, 128, 128), (64, 256, 128), (128, 256, 128)),
 }  # fmt: skip
 # For the heuristic's estimate, in cycles. They come from the chip's published rates, not from measurement.
 _LAUNCH_CYCLES = 5000
 _LATENCY_CYCLES = 1200  # of a load that misses the caches
 _BYTES_PER_CYCLE = 32  # into one compute unit
-_FP4_PRODUCTS_PER_CYCLE = 8192  # of one compute unit; bf16 has a quarter
+_FP4_PRODUCTS_PER_CYCLE = 8192  # of one compute unit; FP8 has half, and bf16 a quarter
 _QUANTIZE_CYCLES, _DECODE_CYCLES = 1 / 16, 1 / 48  # per element: a compute unit runs 64 lane-instructions a cycle
 
 
 def _source(config: Config, problem: Problem) -> str:
     if problem.x.multiplied_as is Format.FLOAT:
         return "floats"
+    if problem.x.multiplied_as is Format.FP8:
+        return "fp8"
     return "packed" if config.two_pass or problem.x.given is Format.MXFP4 else "fused"
 
 
 def _step_bytes(config: Config, problem: Problem) -> tuple[float, float]:
     """What one step of one tile loads: of x, and of the weights."""
-    x_bytes = _MXFP4_BYTES if _source(config, problem) == "packed" else 2 * passes.planes(problem)
+    x_bytes = {"packed": _MXFP4_BYTES, "fp8": 1}.get(_source(config, problem), 2 * passes.planes(problem))
     return config.block_m * config.block_k * x_bytes, config.block_n * config.block_k * _MXFP4_BYTES
 
 
@@ -109,7 +116,7 @@ def _single_loads(config: Config, problem: Problem) -> int:
         strides = addressing.row_stride | addressing.fold_stride | addressing.matrix_stride
         return addressing.column_stride != 1 or (operand.misalignment | strides) % 16 != 0
 
-    x_is_given = not config.two_pass and passes.planes(problem) == 1
+    x_is_given = not config.two_pass and passes.planes(problem) == 1 and problem.x.quantize_to is not Format.FP8
     x_rows = (
         config.block_m // (2 if problem.x.given is Format.MXFP4 else 1) * (x_is_given and scattered(problem.x.values))
     )
@@ -129,8 +136,14 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     if (span := problem.forced_span) and span < problem.k and span % config.block_k:
         return "block_k does not divide the split that NUM_KSPLIT forces"
     source, (x_bytes, w_bytes) = _source(config, problem), _step_bytes(config, problem)
-    # Triton may keep every stage of a tile in LDS, with padding. x that is quantised in the loop is never staged.
-    if (config.stages * w_bytes + (1 if source == "fused" else config.stages) * x_bytes) * 17 / 16 > _LDS_BYTES:
+    # Triton may keep every stage of a tile in LDS, with padding. x that the loop quantises is not staged, unless it is
+    # rotated first; the rotation passes through LDS too.
+    rotation = problem.x.rotation if source == "fused" else None
+    x_copies, others = (
+        1 if source == "fused" and not rotation else config.stages,
+        2 * rotation.side**2 if rotation else 0,
+    )
+    if (config.stages * w_bytes + x_copies * x_bytes + others) * 17 / 16 > _LDS_BYTES:
         return "the tiles do not fit in LDS"
     # A lane has 512 registers, shared by the waves of its SIMD. The sums, and x while it is quantised, may take half.
     floats = config.block_m * (config.block_n + (config.block_k if source == "fused" else 0)) // (64 * config.warps)
@@ -157,6 +170,8 @@ def _cycles(config: Config, problem: Problem, target: Target) -> float:
     arithmetic = max(config.block_m, 16) * config.block_n / _FP4_PRODUCTS_PER_CYCLE
     if source == "fused":
         arithmetic += config.block_m * _QUANTIZE_CYCLES
+    elif source == "fp8":
+        arithmetic *= 2
     elif source == "floats":
         arithmetic = 4 * passes.planes(problem) * arithmetic + config.block_n * _DECODE_CYCLES
     loads = sum(_step_bytes(config, problem)) / _BYTES_PER_CYCLE
@@ -226,9 +241,11 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
     """The launch that comes before the main one, if any, and x as the main loop reads it."""
     m, k, x = problem.m, problem.k, problem.x
     if passes.planes(problem) == 2:
-        return passes.stage(problem, target, BLOCK, regroup=False), Input(
-            values=dense("staged", torch.bfloat16, 2 * m, k)
-        )
+        return passes.stage(problem, target, BLOCK), Input(values=dense("staged", torch.bfloat16, 2 * m, k))
+    if x.quantize_to is Format.FP8:
+        staged = dense("staged", torch.float8_e4m3fn, m, k)
+        first = passes.quantize_fp8(problem, target, staged.dtype, BLOCK, order=None)
+        return first, Input(values=staged, scales=dense("x_row_scales", torch.uint8, m, 1))
     if not config.two_pass:
         return Plan(), x
     shuffle = config.block_m >= SCALE_GROUP and not problem.stack  # whose tiles start at any row
@@ -237,7 +254,7 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
         Buffer(name="x_data", shape=(m, k // 2), dtype=torch.uint8),
         Buffer(name="x_scales", shape=shape, dtype=torch.uint8),
     )
-    first = passes.quantize(target, x.values, m, k, x.rounding, shuffle)._replace(buffers=buffers)
+    first = passes.quantize(target, x, m, k, shuffle)._replace(buffers=buffers)
     return first, Input(values=dense("x_data", torch.uint8, m, k // 2), scales=scales)
 
 
@@ -257,6 +274,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         weight_only=x.multiplied_as is Format.FLOAT,
         stream_weights=config.stream_weights,
         x_carry=passes.carry(x),
+        side=x.rotation and x.rotation.side,
         x_scales=passes.without_strides(x.scales),
         w=problem.w.addressing,
         w_scales=problem.w_scales.addressing,
@@ -267,13 +285,15 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         column_tiles, most_rows = cdiv(n, config.block_n), cdiv(next_power_of_two(m), config.block_m)
         fixed = not stack and (most_rows <= 2 or _grid(config, problem)[1] <= target.units)
         row_tiles = most_rows if fixed else 0
-        operands = x.values, x.scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias
+        rotation = x.rotation and x.rotation.matrix
+        operands = rotation, x.values, x.scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias
         arguments = dict(
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),
             x=strided(x.values),
             m=m,
             x_scales=strided(x.scales),
+            rotation=strided(rotation),
             stack=stack,
             plane_stride=m * k if passes.planes(problem) == 2 else None,
             LOOP=loop,

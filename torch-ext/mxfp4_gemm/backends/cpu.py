@@ -3,15 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from ..formats import mxfp4, shuffled
+from ..formats import fp8, mxfp4, shuffled
 from ..formats.mxfp4 import BLOCK
 from ..formats.prepared import SHUFFLED
 from ..formats.sizes import cdiv, round_up
 from ..spec.activations import ACTIVATIONS
-from ..spec.problem import Epilogue, Format, Operand, Problem, Tensors
+from ..spec.problem import Epilogue, Format, Input, Operand, Problem, Tensors
 
 _CHUNK = 1 << 20  # elements
 # A longer row is cut at multiples of this, whatever the count of rows, so that a sum's order depends on K alone.
@@ -64,12 +65,40 @@ def _expand(tensors: Tensors, data: Operand, scales: Operand, rows: slice, part:
     return mxfp4.dequantize(packed, exponents)
 
 
-def _load_x(problem: Problem, tensors: Tensors, rows: slice, part: slice) -> torch.Tensor:
+def _rotated(problem: Problem, tensors: Tensors, rows: slice, part: slice) -> torch.Tensor:
+    """Some rows of a float x, over a part of K, after any rotation."""
+    values, rotation = problem.x.values.view(tensors, problem.m, problem.k)[rows], problem.x.rotation
+    if rotation is None:
+        return values[:, part]
+    side, start = rotation.side, part.start // rotation.side * rotation.side
+    runs, matrix = values[:, start : round_up(part.stop, side)], rotation.matrix.view(tensors, side, side)
+    result = runs.new_empty(runs.shape)
+    for group, columns in itertools.product(_groups_of_rows(problem, len(runs)), _chunks(side, side)):
+        product = _exact_matmul(runs[group].float().reshape(-1, side), matrix[:, columns].float().T)
+        result[group].view(-1, side)[:, columns] = product
+    return result[:, part.start - start : part.stop - start]
+
+
+def _groups_of_rows(problem: Problem, rows: int) -> Iterator[slice]:
+    """A library's order of summation, and an activation's vector code, may depend on the count of rows."""
+    return _runs(rows, 1 if problem.batch_invariant else rows)
+
+
+def _fp8_scales(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tensor | None:
+    if problem.x.quantize_to is not Format.FP8:
+        return None
+    parts = [_rotated(problem, tensors, rows, part).abs().amax(1) for part in _runs(problem.k, _LONGEST_ROW)]
+    return fp8.row_scales(torch.stack(parts).amax(0).float()[:, None])
+
+
+def _load_x(problem: Problem, tensors: Tensors, rows: slice, part: slice, fp8_scales: Any) -> torch.Tensor:
     """Some rows of x, over a part of K, as they are multiplied, in fp32."""
     x = problem.x
     if x.scales is not None:
         return _expand(tensors, x.values, x.scales, rows, part, problem.k)
-    values = x.values.view(tensors, problem.m, problem.k)[rows, part]
+    values = _rotated(problem, tensors, rows, part)
+    if fp8_scales is not None:
+        return fp8.round_trip(values, fp8_scales)
     return mxfp4.dequantize(*mxfp4.quantize(values, x.rounding)) if x.quantize_to is Format.MXFP4 else values.float()
 
 
@@ -109,8 +138,7 @@ def _products(problem: Problem, x: torch.Tensor, w: torch.Tensor, part: slice) -
 
 
 def _finish_sums(total: torch.Tensor, problem: Problem, tensors: Tensors, rows: slice, columns: slice) -> None:
-    # An activation's vector code may depend on the count of rows too.
-    for run in _runs(len(total), 1 if problem.batch_invariant else len(total)):
+    for run in _groups_of_rows(problem, len(total)):
         _finish(total[run], problem.epilogue, tensors, slice(rows.start + run.start, rows.start + run.stop), columns)
 
 
@@ -126,7 +154,9 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
         tensors["partials"] = x.new_zeros((cdiv(k, problem.forced_span or k), m, n), dtype=torch.float32)
     totals: dict[int, torch.Tensor] = {}  # by first column, until K's last part is in them
     for rows, part in itertools.product(_chunks(m if n else 0, k, 4 * _CHUNK), _runs(k, _LONGEST_ROW)):
-        left = _load_x(problem, tensors, rows, part)
+        if not part.start:
+            fp8_scales = _fp8_scales(problem, tensors, rows)
+        left = _load_x(problem, tensors, rows, part, fp8_scales)
         for columns in _chunks(n, k):
             right, first = _expand(tensors, problem.w, problem.w_scales, columns, part, k), columns.start
             for split, product in _products(problem, left, right, part):
@@ -135,7 +165,8 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
                 else:
                     totals[first] = totals[first] + product if first in totals else product
             if part.stop == k and not keep:
-                _finish_sums(totals.pop(first), problem, tensors, rows, columns)
+                total = totals.pop(first) if fp8_scales is None else totals.pop(first) * fp8.unfolded(fp8_scales)
+                _finish_sums(total, problem, tensors, rows, columns)
 
 
 def _experts_of_nothing(problem: Problem, ends: torch.Tensor, tensors: Tensors) -> None:
@@ -171,12 +202,12 @@ def stack_gemm(problem: Problem, tensors: Tensors) -> None:
     return None
 
 
-def quantize(tensors: Tensors, x: Operand, m: int, k: int, rounding: str, shuffle: bool) -> None:
+def quantize(tensors: Tensors, x: Input, m: int, k: int, shuffle: bool) -> None:
     data, scales, group = tensors["x_data"], tensors["x_scales"], shuffled.SCALE_GROUP
     if shuffle:
         scales = scales.fill_(mxfp4.UNIT_SCALE).view(len(scales) // group, -1)
     for rows, part in _tiles(m, k):
-        data[rows, _per(part, 2)], exponents = mxfp4.quantize(tensors[x.name][rows, part], rounding)
+        data[rows, _per(part, 2)], exponents = mxfp4.quantize(tensors[x.values.name][rows, part], x.rounding)
         if shuffle:
             padded = shuffled.shuffle_scales(exponents)
             groups = padded.view(len(padded) // group, -1)[: cdiv(len(exponents), group)]

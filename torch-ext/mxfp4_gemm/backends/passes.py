@@ -12,6 +12,7 @@ from ..formats.prepared import SHUFFLED
 from ..formats.sizes import cdiv, next_power_of_two, round_up
 from ..gemm.expand import expand_kernel
 from ..gemm.quantize import quantize_kernel
+from ..gemm.quantize_fp8 import quantize_fp8_kernel
 from ..gemm.reduce import reduce_kernel
 from ..spec.plan import Buffer, EpilogueSpec, Launch, Output, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
@@ -23,8 +24,12 @@ _WARPS = 4
 # An elementwise tile is small while a pass has at most this many elements for each unit, so that it fills the chip.
 _FEW_TO_QUANTIZE, _FEW_TO_EXPAND, _FEW_TO_REDUCE = 2048, 16384, 4096
 _SMALL_TILE, _LARGE_TILE, _WIDEST_TILE = 1024, 4096, 1024
+_SMALL_ROTATED_TILE = 2048  # 64 runs of 32: with fewer, warps would repeat each other's matrix instructions
 _SMALL_SUM_TILE, _LARGE_SUM_TILE = 512, 2048
-_REGROUPED_COLUMNS = 128  # see `gemm.expand`
+_REGROUPED_COLUMNS = 128  # see `gemm.orders`
+# For W4A8's pass, which takes whole rows:
+_WIDEST_ROW, _WIDEST_SCAN, _NARROWEST_SHARE, _MOST_SHARERS, _MOST_WARPS = 32768, 8192, 4096, 8, 16
+_MANY_ROWS_PER_WARP, _ROTATED_PER_WARP, _FEW_ROWS_PER_WARP = 2048, 1024, 512  # columns
 _MOST_PLANE_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
 
 
@@ -38,10 +43,17 @@ def single(kernel: Any, target: Target, programs: int, warps: int = _WARPS, **ar
     return Plan(launches=(launch,))
 
 
-def _tile(target: Target, m: int, columns: int, least_columns: int, few_per_unit: int) -> tuple[int, int]:
+def _tile(target: Target, x: Input, m: int, columns: int, least_columns: int, few_per_unit: int) -> tuple[int, int]:
     """The elements of an elementwise tile, and its width."""
-    few = next_power_of_two(m) * columns <= few_per_unit * target.units
-    return _SMALL_TILE if few else _LARGE_TILE, min(max(next_power_of_two(columns), least_columns), _WIDEST_TILE)
+    few = next_power_of_two(m) * columns <= few_per_unit * target.units and not (x.rotation and x.rotation.one_tile)
+    return (_SMALL_ROTATED_TILE if x.rotation else _SMALL_TILE) if few else _LARGE_TILE, min(
+        max(next_power_of_two(columns), least_columns), _WIDEST_TILE
+    )
+
+
+def rotation_arguments(x: Input) -> dict[str, Any]:
+    """The two kernel arguments that `gemm.rotate.load_rotated` takes."""
+    return {"rotation": strided(x.rotation and x.rotation.matrix), "SIDE": x.rotation and x.rotation.side}
 
 
 def without_strides(scales: Operand | None) -> Addressing | None:
@@ -63,30 +75,31 @@ def quantized_scales(m: int, k: int, shuffle: bool) -> tuple[tuple[int, int], Op
     return (rows, columns), dense("x_scales", torch.uint8, groups, group_bytes, SHUFFLED.name)
 
 
-def quantize(target: Target, x: Operand, m: int, k: int, rounding: str, shuffle: bool) -> Plan:
+def quantize(target: Target, x: Input, m: int, k: int, shuffle: bool) -> Plan:
     """x into the dense tensors "x_data" and "x_scales"."""
     quantizer, ((rows, columns), scales) = backend_of(target).quantizer, quantized_scales(m, k, shuffle)
-    elements, width = _tile(target, rows, columns * BLOCK, BLOCK, _FEW_TO_QUANTIZE)
+    elements, width = _tile(target, x, rows, columns * BLOCK, BLOCK, _FEW_TO_QUANTIZE)
     block_k = min(width, quantizer.shuffled_columns) if shuffle else width
     block_m = elements * quantizer.lanes // ARITHMETIC_QUANTIZER.lanes // block_k
     return single(
         quantizer.kernel,
         target,
         programs=cdiv(rows, block_m) * cdiv(columns * BLOCK, block_k),
-        x=strided(x),
+        x=strided(x.values),
         data=Pointer("x_data"),
         scales=Pointer("x_scales"),
         m=m,
         K=k,
-        CARRY=ROUNDING_CARRY[rounding],
+        CARRY=carry(x),
         SCALES=scales.addressing,
         BLOCK_M=block_m,
         BLOCK_K=block_k,
+        **rotation_arguments(x),
     )
 
 
-def _expand(target: Target, x: Input, out: str, m: int, k: int, padded_k: int, planes: int, regroup: bool) -> Plan:
-    elements, block_k = _tile(target, m, padded_k, _REGROUPED_COLUMNS, _FEW_TO_EXPAND)
+def _expand(target: Target, x: Input, out: str, m: int, k: int, padded_k: int, planes: int, order: str | None) -> Plan:
+    elements, block_k = _tile(target, x, m, padded_k, _REGROUPED_COLUMNS, _FEW_TO_EXPAND)
     return single(
         expand_kernel,
         target,
@@ -100,14 +113,15 @@ def _expand(target: Target, x: Input, out: str, m: int, k: int, padded_k: int, p
         SCALES=without_strides(x.scales),
         CARRY=carry(x),
         PLANES=planes,
-        REGROUP=regroup,
+        ORDER=order,
         BLOCK_M=elements // block_k,
         BLOCK_K=block_k,
+        **rotation_arguments(x),
     )
 
 
 def dequantize(target: Target, data: Operand, scales: Operand, m: int, k: int) -> Plan:
-    return _expand(target, Input(values=data, scales=scales), "values", m, k, padded_k=k, planes=1, regroup=False)
+    return _expand(target, Input(values=data, scales=scales), "values", m, k, padded_k=k, planes=1, order=None)
 
 
 def staged_dtype(problem: Problem) -> torch.dtype:
@@ -121,19 +135,61 @@ def planes(problem: Problem) -> int:
     return 2 if problem.x.multiplied_as is Format.FLOAT and problem.x.values.dtype != staged_dtype(problem) else 1
 
 
-def stage(problem: Problem, target: Target, multiple: int, regroup: bool) -> Plan:
-    """x as the main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple."""
+def _row_shares(target: Target, x: Input, m: int, columns: int) -> tuple[int, int, int, int]:
+    """For `quantize_fp8_kernel`: SHARERS, SCAN, BLOCK_K and the warps. While SMs are idle, several share a row."""
+    whole = min(max(next_power_of_two(columns), _LARGE_TILE if x.rotation else _REGROUPED_COLUMNS), _WIDEST_ROW)
+    scan, idle = min(whole, _WIDEST_SCAN), target.units // next_power_of_two(m)
+    if x.rotation:  # the same for every M, as is then the order of its sums
+        return 1, scan, scan, scan // _ROTATED_PER_WARP
+    if not idle:
+        return 1, whole, whole, whole // _MANY_ROWS_PER_WARP
+    block_k = min(max(whole // min(next_power_of_two(idle + 1) // 2, _MOST_SHARERS), _NARROWEST_SHARE), whole)
+    return min(cdiv(columns, block_k), _MOST_SHARERS), scan, block_k, max(block_k, scan) // _FEW_ROWS_PER_WARP
+
+
+def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple: int, order: str | None) -> Plan:
+    """W4A8's x in "staged", with K padded with zeros to a multiple, and each row's scale in "x_row_scales"."""
+    m, x, padded_k = problem.m, problem.x, round_up(problem.k, multiple)
+    sharers, scan, block_k, warps = _row_shares(target, x, m, padded_k)
+    plan = single(
+        quantize_fp8_kernel,
+        target,
+        programs=m * sharers,
+        warps=min(max(warps, _WARPS), _MOST_WARPS),
+        x=strided(x.values),
+        out=Pointer("staged"),
+        row_scales=Pointer("x_row_scales"),
+        m=m,
+        K=problem.k,
+        PADDED_K=padded_k,
+        ORDER=order,
+        SHARERS=sharers,
+        SCAN=scan,
+        BLOCK_K=block_k,
+        **rotation_arguments(x),
+    )
+    staged = Buffer(name="staged", shape=(m, padded_k), dtype=dtype)
+    return plan._replace(buffers=(staged, Buffer(name="x_row_scales", shape=(m,), dtype=torch.uint8)))
+
+
+def stage(problem: Problem, target: Target, multiple: int, order: str | None = None) -> Plan:
+    """x as a 16-bit main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple."""
+    if problem.x.quantize_to is Format.FP8:
+        return quantize_fp8(problem, target, torch.bfloat16, multiple, order)
     count, padded_k = planes(problem), round_up(problem.k, multiple)
-    plan = _expand(target, problem.x, "staged", problem.m, problem.k, padded_k, count, regroup)
+    plan = _expand(target, problem.x, "staged", problem.m, problem.k, padded_k, count, order)
     staged = Buffer(name="staged", shape=(count, problem.m, padded_k), dtype=staged_dtype(problem))
     return plan._replace(buffers=(staged,))
 
 
+def rows_in(elements: int, k: int) -> int:
+    """The height of a chunk of x that has from `elements` to twice as many."""
+    return max(next_power_of_two(elements // k), _FEWEST_CHUNK_ROWS)
+
+
 def staged_row_limit(problem: Problem) -> int | None:
     """Two planes are twice x's size. Taking a large x in chunks keeps that scratch inside its bound."""
-    return (
-        max(next_power_of_two(_MOST_PLANE_ELEMENTS // problem.k), _FEWEST_CHUNK_ROWS) if planes(problem) > 1 else None
-    )
+    return rows_in(_MOST_PLANE_ELEMENTS, problem.k) if planes(problem) > 1 else None
 
 
 def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:

@@ -67,12 +67,13 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     span = passes.span_of(problem, config.splits, config.block_k)
     first, x = Plan(), problem.x.values
     if problem.x.multiplied_as is not Format.FLOAT:
-        first, x = passes.stage(problem, target, BLOCK, regroup=False), dense("staged", torch.bfloat16, m, k)
+        first, x = passes.stage(problem, target, BLOCK), dense("staged", torch.bfloat16, m, k)
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
         arguments = dict(
             x=strided(x),
+            x_row_scales=Pointer("x_row_scales") if problem.x.quantize_to is Format.FP8 else None,
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),
             m=m,

@@ -21,6 +21,7 @@ VERSION = 1
 # A table's name for what becomes of x: the format that it is given in, and the one that the call quantises it to.
 MODES = {
     "w4a4": (Format.FLOAT, Format.MXFP4),
+    "w4a8": (Format.FLOAT, Format.FP8),
     "weight_only": (Format.FLOAT, None),
     "prequantized": (Format.MXFP4, None),
 }

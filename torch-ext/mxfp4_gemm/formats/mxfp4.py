@@ -14,7 +14,7 @@ MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 NAN_SCALE = 255
 UNIT_SCALE = 127
 _LARGEST_EXPONENT = 2  # of an element: 6 is 1.5 * 2^2
-_FP32_MANTISSA_BITS, _FP32_INFINITY, _FP32_TWO_TO_MINUS_127 = 23, 0x7F800000, 0x400000
+FP32_MANTISSA_BITS, FP32_INFINITY, _FP32_TWO_TO_MINUS_127 = 23, 0x7F800000, 0x400000
 
 # Added to the fp32 bits of a block's largest magnitude m * 2^p, so that it carries into p when the mode steps up:
 # at m >= 1.75, never, at m > 1.5 and at m > 1.
@@ -23,7 +23,7 @@ ROUNDING_CARRY = {"even": 0x200000, "floor": 0, "rceil": 0x3FFFFF, "ceil": 0x7FF
 
 def scale_values(scales: torch.Tensor) -> torch.Tensor:
     """E8M0 bytes as fp32. Byte 0 is the subnormal 2^-127."""
-    bits = (scales.int() << _FP32_MANTISSA_BITS).clamp_(min=_FP32_TWO_TO_MINUS_127)
+    bits = (scales.int() << FP32_MANTISSA_BITS).clamp_(min=_FP32_TWO_TO_MINUS_127)
     return bits.view(torch.float32).masked_fill_(scales == NAN_SCALE, torch.nan)
 
 
@@ -32,8 +32,8 @@ def quantize(x: torch.Tensor, rounding: str) -> Pair:
     blocks = x.float().unflatten(1, (x.shape[1] // BLOCK, BLOCK))
     magnitude = blocks.abs()
     largest = magnitude.view(torch.int32).amax(-1, keepdim=True)
-    broken = largest >= _FP32_INFINITY
-    exponents = (largest.masked_fill(broken, 0) + ROUNDING_CARRY[rounding]) >> _FP32_MANTISSA_BITS
+    broken = largest >= FP32_INFINITY
+    exponents = (largest.masked_fill(broken, 0) + ROUNDING_CARRY[rounding]) >> FP32_MANTISSA_BITS
     scales = (exponents - _LARGEST_EXPONENT).clamp_(min=0)
     magnitude *= scale_values(2 * UNIT_SCALE - scales)
     # The grid's spacing is 0.5 up to 2, then 1 up to 4, then 2, and round() takes ties to the even code.

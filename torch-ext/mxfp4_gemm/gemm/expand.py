@@ -1,6 +1,6 @@
 """One program writes a (BLOCK_M, BLOCK_K) tile of x as dense floats, for `dequantize` and for bf16 main loops.
 
-x is MXFP4 when it comes with scales. Otherwise it is floats, which are rounded to their MXFP4 values if
+x is MXFP4 when it comes with scales. Otherwise it is floats, which are rotated and rounded to their MXFP4 values if
 there is a CARRY.
 """
 
@@ -10,29 +10,24 @@ import triton.language as tl
 from .addresses import element, strided_scale_offsets
 from .codec import UNIT_SCALE, block_scale, decode, round_trip, split_half
 from .dependent_launch import begin_pass
-
-
-@triton.jit
-def _regroup(tile: tl.tensor) -> tl.tensor:
-    """Puts each run of 128 columns in the order in which `hopper/decode.py` yields the weights."""
-    rows: tl.constexpr = tile.shape[0]
-    columns: tl.constexpr = tile.shape[1]
-    # (run, block, word, half of the word, nibble) -> (run, word, nibble, block, half)
-    return tile.reshape(rows * columns // 128, 4, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(rows, columns)
+from .orders import in_order
+from .rotate import load_rotated
 
 
 @triton.jit(do_not_specialize=["m"])
 def expand_kernel(
     x: tl.tuple,
     scales: tl.tuple,
+    rotation: tl.tuple,
     out: tl.tensor,
     m: tl.tensor,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     SCALES: tl.constexpr,
     CARRY: tl.constexpr,
+    SIDE: tl.constexpr,
     PLANES: tl.constexpr,
-    REGROUP: tl.constexpr,
+    ORDER: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -51,7 +46,7 @@ def expand_kernel(
             tl.load(scales.pointer + offsets, mask=(rows < m) & (blocks < K // 32), other=UNIT_SCALE),
         )
     else:
-        values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
+        values = load_rotated(element(x, rows, columns), (rows < m) & (columns < K), rotation, SIDE)
         if CARRY is not None:
             by_block = values.to(tl.float32).reshape(BLOCK_M, BLOCK_K // 32, 32)
             scale = block_scale(by_block, CARRY)
@@ -59,8 +54,7 @@ def expand_kernel(
 
     if PLANES == 1:
         values = values.to(out.dtype.element_ty)
-    if REGROUP:
-        values = _regroup(values)
+    values = in_order(values, ORDER)
     inside = (rows < m) & (columns < PADDED_K)
     if PLANES == 2:
         values, remainder = split_half(values)

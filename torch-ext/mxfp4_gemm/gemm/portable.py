@@ -1,13 +1,13 @@
 """One program multiplies BLOCK_M rows of x by BLOCK_N rows of the weights, over one split's SPAN of K.
 
-It decodes the weights to bf16 in plain Triton. x arrives as floats: W4A4 has rounded it in an earlier pass.
+It decodes the weights to bf16 in plain Triton. x arrives as floats: W4A4 and W4A8 have rounded it in an earlier pass.
 """
 
 import triton
 import triton.language as tl
 
 from .addresses import BAND_ROWS, banded_tile, data_offsets, element, scale_offsets
-from .codec import UNIT_SCALE, decode, split_half
+from .codec import UNIT_SCALE, decode, scale_value, split_half
 from .epilogue import finish
 from .schedule import locate, row_tiles, rows_of_y
 
@@ -15,6 +15,7 @@ from .schedule import locate, row_tiles, rows_of_y
 @triton.jit(do_not_specialize=["m"])
 def portable_kernel(
     x: tl.tuple,
+    x_row_scales: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
     output: tl.tuple,
@@ -58,6 +59,8 @@ def portable_kernel(
             values, remainder = split_half(values)
             total = tl.dot(remainder, weights, total)
         total = tl.dot(values, weights, total)
+    if x_row_scales is not None:
+        total *= scale_value(tl.load(x_row_scales + rows, mask=rows < end, other=UNIT_SCALE))
     outputs = features[None, :]
     inside = (rows < end) & (outputs < N)
     finish(total, rows_of_y(split * m + rows, matrix, m, stack), outputs, inside, matrix, output, EPILOGUE)

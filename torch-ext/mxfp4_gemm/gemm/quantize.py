@@ -6,17 +6,20 @@ import triton.language as tl
 from .addresses import element, scale_offsets
 from .codec import UNIT_SCALE, quantize_tile
 from .dependent_launch import begin_pass
+from .rotate import load_rotated
 
 
 @triton.jit
 def quantize_with(
     QUANTIZE_TILE: tl.constexpr,
     x: tl.tuple,
+    rotation: tl.tuple,
     data: tl.tensor,
     scales: tl.tensor,
     m: tl.tensor,
     K: tl.constexpr,
     CARRY: tl.constexpr,
+    SIDE: tl.constexpr,
     SCALES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -29,7 +32,7 @@ def quantize_with(
     start = (tl.program_id(0) % TILES_K).to(tl.int64) * BLOCK_K
     columns = start + tl.arange(0, BLOCK_K)[None, :]
     begin_pass(DEPENDENT)
-    values = tl.load(element(x, rows, columns), mask=(rows < m) & (columns < K), other=0.0)
+    values = load_rotated(element(x, rows, columns), (rows < m) & (columns < K), rotation, SIDE)
     packed, scale = QUANTIZE_TILE(values, CARRY)
     pairs = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
     tl.store(data + rows * (K // 2) + pairs, packed, mask=(rows < m) & (pairs < K // 2))
@@ -45,14 +48,16 @@ def quantize_with(
 @triton.jit(do_not_specialize=["m"])
 def quantize_kernel(
     x: tl.tuple,
+    rotation: tl.tuple,
     data: tl.tensor,
     scales: tl.tensor,
     m: tl.tensor,
     K: tl.constexpr,
     CARRY: tl.constexpr,
+    SIDE: tl.constexpr,
     SCALES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    quantize_with(quantize_tile, x, data, scales, m, K, CARRY, SCALES, BLOCK_M, BLOCK_K, DEPENDENT)
+    quantize_with(quantize_tile, x, rotation, data, scales, m, K, CARRY, SIDE, SCALES, BLOCK_M, BLOCK_K, DEPENDENT)

@@ -5,16 +5,19 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+import torch
 from torch import nn
 
-from ..formats.mxfp4 import ROUNDING_CARRY
+from ..formats.mxfp4 import ROUNDING_CARRY, Pair
 from ..ops.quantize import quantize
 from ..spec import checks
 from . import answers, record
-from .packed import PackedModule
-from .replace import find_layers, pack_layer, replace_layer
+from .experts import PROJECTIONS
+from .packed import PackedModule, Product
+from .replace import Layer, find_layers, pack_layer, replace_layer
 
 Model = TypeVar("Model", bound=nn.Module)
+_ROTATED_AT_ONCE = 1 << 22  # weights
 
 
 def _patterns(skip: Iterable[str]) -> list[str]:
@@ -31,15 +34,61 @@ def _matches(name: str, patterns: list[str]) -> bool:
     return matched or (bool(parent) and _matches(parent, patterns))
 
 
-def quantize_model(
-    model: Model, *, quantize_input: bool = False, rounding: str = "even", skip: Iterable[str] = ("lm_head",)
-) -> Model:
-    """Packs `model`'s linear layers and gpt-oss experts in place: weight-only, or W4A4 with `quantize_input`.
+def _check_side(side: object) -> None:
+    if isinstance(side, bool) or not isinstance(side, int):
+        raise TypeError(f"rotation is {type(side).__name__}; expected the size of a Hadamard matrix, such as 32")
+    if side < 1 or side.bit_count() != 1:
+        raise ValueError(f"rotation is {side}; expected a power of two, such as 32")
 
+
+def _hadamard(side: int) -> torch.Tensor:
+    """Sylvester's, scaled so that it is its own inverse."""
+    signs = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    while len(signs) < side:
+        signs = torch.kron(signs.new_tensor([[1, 1], [1, -1]]), signs)
+    return signs * side**-0.5
+
+
+def _quantize_rotated(weight: torch.Tensor, rotation: torch.Tensor, rounding: str) -> Pair:
+    """W R, so that (x R)(W R).T is x W.T. Float64 is safe from autocast and TF32."""
+    parts = []
+    for rows in weight.split(max(_ROTATED_AT_ONCE // max(weight.shape[1], 1), 1)):
+        product = rows.double().reshape(-1, len(rotation)) @ rotation.double()
+        parts.append(quantize(product.view(rows.shape).float(), rounding=rounding))
+    data, scales = zip(*parts, strict=True)
+    return torch.cat(data), torch.cat(scales)
+
+
+def _takes_rotation(layer: Layer, side: int) -> bool:
+    return layer.matrices != PROJECTIONS and layer.shape("weight")[-1] % side == 0
+
+
+def _pack(layer: Layer, product: Product, rounding: str, side: int | None) -> PackedModule:
+    weights = [layer.float_weight(matrix) for matrix in layer.matrices]
+    if side is None or not _takes_rotation(layer, side):
+        return pack_layer(layer, [quantize(weight, rounding=rounding) for weight in weights], product, None)
+    rotation = _hadamard(side).to(weights[0].device)
+    return pack_layer(layer, [_quantize_rotated(weights[0], rotation, rounding)], product, rotation)
+
+
+def quantize_model(
+    model: Model,
+    *,
+    quantize_input: bool | str = False,
+    rounding: str = "even",
+    skip: Iterable[str] = ("lm_head",),
+    input_rounding: str = "even",
+    rotation: int | None = None,
+) -> Model:
+    """Packs `model`'s linear layers and gpt-oss experts in place, for any of `matmul`'s products.
+
+    `rounding` is the weights'. `rotation` folds a Hadamard matrix of that size into each linear layer.
     `skip` holds fnmatch patterns, matched against a module's full name or its last part; a match leaves the module
     and all that it holds. A layer that can't be converted is left as it is, with a warning. Returns `model`.
     """
-    checks.flag("quantize_input", quantize_input)
+    product = Product.checked(quantize_input, input_rounding)
+    if rotation is not None:
+        _check_side(rotation)
     checks.choice("rounding", rounding, ROUNDING_CARRY)
     patterns = _patterns(skip)
     layers = [
@@ -50,12 +99,14 @@ def quantize_model(
     for layer in layers:
         if layer.obstacle:
             warnings.warn(f"{layer.names[0]} is left unquantised: {layer.obstacle}", stacklevel=2)
+        elif rotation and not _takes_rotation(layer, rotation):
+            reason = f"only a linear layer whose K is a multiple of {rotation} takes one"
+            warnings.warn(f"{layer.names[0]} is quantised without a rotation: {reason}", stacklevel=2)
     changes = any(not layer.obstacle for layer in layers)
     while layers:
         layer = layers.pop(0)  # so that each float weight is freed as soon as it is replaced
         if not layer.obstacle:
-            weights = [quantize(layer.float_weight(matrix), rounding=rounding) for matrix in layer.matrices]
-            replace_layer(model, layer, pack_layer(layer, weights, quantize_input))
+            replace_layer(model, layer, _pack(layer, product, rounding, rotation))
     if changes:
         record.write(model, loaded=False)
         answers.attach(model)

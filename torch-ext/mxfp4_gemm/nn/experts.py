@@ -6,23 +6,23 @@ import torch
 
 from ..formats.mxfp4 import Pair
 from ..ops.grouped import grouped_matmul
-from .packed import PackedModule, Slot, operand
+from .packed import PackedModule, Product, Slot, operand
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 GATE_UP, DOWN = (Slot(data=f"{name}_blocks", scales=f"{name}_scales", blocks=True) for name in PROJECTIONS)
 
 
 class GptOssExperts(PackedModule):
-    """Stands in for transformers' class of this name: weight-only, or W4A4 with `quantize_input`. Backward raises.
+    """Stands in for transformers' class of this name, with any of `matmul`'s products. Backward raises.
 
     Its state dict has the names and shapes of the published gpt-oss checkpoints.
     """
 
     _slots = (GATE_UP, DOWN)
 
-    def __init__(self, original: Any, gate_up: Pair, down: Pair, quantize_input: bool) -> None:
+    def __init__(self, original: Any, gate_up: Pair, down: Pair, product: Product) -> None:
         """Takes over the plain weights, (E, N, K) in elements, and the biases of `original`."""
-        super().__init__(quantize_input)
+        super().__init__(*product)
         self.num_experts, self.hidden_size, self.intermediate_size = *down[0].shape[:2], 2 * down[0].shape[2]
         self.alpha, self.limit = float(original.alpha), float(original.limit)
         self.gate_up_proj_bias, self.down_proj_bias = original.gate_up_proj_bias, original.down_proj_bias
@@ -62,12 +62,10 @@ class GptOssExperts(PackedModule):
         return (by_token * shares[..., None]).sum(1).to(dtype).view(hidden_states.shape)
 
     def _project(self, x: torch.Tensor, slot: Slot, offsets: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        return grouped_matmul(
-            x, self._weight(slot), offsets, quantize_input=self.quantize_input, bias=bias, dtype=torch.float32
-        )
+        return grouped_matmul(x, self._weight(slot), offsets, bias=bias, dtype=torch.float32, **self._product._asdict())
 
     def extra_repr(self) -> str:
         sizes = ", ".join(
             f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size")
         )
-        return f"{sizes}, weights=MXFP4, quantize_input={self.quantize_input}"
+        return f"{sizes}, weights=MXFP4, {self._product}"

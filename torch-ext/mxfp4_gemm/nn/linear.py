@@ -15,20 +15,23 @@ from ..runtime.dispatch import is_eager
 from ..spec import checks
 from ..spec.checks import fields
 from .absent import AbsentWeight
-from .packed import PackedModule, Slot, lay_out, operand, warn_of_stale_graphs
+from .packed import PackedModule, Product, Slot, lay_out, operand, warn_of_stale_graphs
 
 SLOT = Slot(data="weight", scales="weight_scale")
+ROTATION = "input_rotation"
 
 
 class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
-    """`nn.Linear` with frozen MXFP4 weights: weight-only, or W4A4 with `quantize_input`. x and the bias get gradients.
+    """`nn.Linear` with frozen MXFP4 weights, and any of `matmul`'s products. x and the bias get gradients.
 
     `dtype` is the bias's. The result has x's dtype, or autocast's; an fp32 x is rounded to bf16 for the product.
     The buffers `weight` and `weight_scale` are laid out for their device. `state_dict()` has them in the plain layout.
+    `input_rotation` is `matmul`'s `rotation`, or None. Casts leave it as exact as the weights that it belongs to.
     """
 
     _slots = (SLOT,)
     _dtype = torch.float32  # that a float weight would have. Pickles of version 1.0 lack it
+    input_rotation: torch.Tensor | None
 
     def __init__(
         self,
@@ -36,7 +39,8 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         out_features: int,
         bias: bool = True,
         *,
-        quantize_input: bool = False,
+        quantize_input: bool | str = False,
+        input_rounding: str = "even",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -49,12 +53,13 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
             raise ValueError(f"in_features is {in_features}; expected a multiple of {BLOCK}")
         if dtype is not None:
             checks.dtype("dtype", dtype, checks.FLOATS)
-        super().__init__(quantize_input)
+        super().__init__(quantize_input, input_rounding)
         self.in_features, self.out_features = in_features, out_features
         values = torch.empty(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(values) if checks.flag("bias", bias) else None)
         self._dtype = values.dtype
         self._hold_plain(SLOT, *self._draw(values.device))
+        self.register_buffer(ROTATION, None)
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -67,31 +72,117 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return data
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        rotation = self.input_rotation
         super()._apply(fn, recurse)
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
+        if rotation is not None and self.input_rotation is not None and self.input_rotation.dtype != rotation.dtype:
+            self.input_rotation = rotation.to(self.input_rotation.device)
         return self
 
+    def _rotate_by(self, rotation: torch.Tensor | None) -> bool:
+        """Keeps the old rotation's address if it can. Tells whether a captured graph is now wrong."""
+        old, device = self.input_rotation, self.weight.device
+        if rotation is None:
+            self.input_rotation = None
+        elif old is not None and not old.is_meta and (old.shape, old.dtype) == (rotation.shape, rotation.dtype):
+            with torch.inference_mode(old.is_inference()):
+                old.copy_(rotation.detach())
+        else:
+            self.input_rotation = rotation.detach().to(rotation.device if device.type == "meta" else device, copy=True)
+        return self.input_rotation is not old and device.type == "cuda" and not self._unfilled
+
+    def _take(self, other: Any) -> bool:
+        return any([self._rotate_by(other.input_rotation), super()._take(other)])
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any
+    ) -> None:
+        """Weights mean nothing without the rotation that was folded into them, so a layer takes on any that comes."""
+        new, error_msgs = state_dict.get(prefix + ROTATION), arguments[-1]
+        if new is None:
+            return super()._load_from_state_dict(state_dict, prefix, *arguments)
+        errors, others = len(error_msgs), {key: value for key, value in state_dict.items() if key != prefix + ROTATION}
+        try:
+            checks.tensor(prefix + ROTATION, new)
+            checks.rotation(new, self.in_features, prefix + ROTATION)
+        except (TypeError, ValueError) as error:
+            return error_msgs.append(str(error))
+        was_filled = not (self.weight.is_meta or self._unfilled)
+        with self._showing({ROTATION: None}):
+            super()._load_from_state_dict(others, prefix, *arguments)
+        if len(error_msgs) == errors and self._rotate_by(new) and was_filled:
+            warn_of_stale_graphs(prefix.removesuffix("."), stacklevel=1)
+        return None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._buffers.setdefault(ROTATION, None)  # version 1.0 had none
+
     @classmethod
-    def from_float(cls, linear: nn.Linear, *, quantize_input: bool = False, rounding: str = "even") -> "Linear":
-        """A quantised copy of `linear`, on its device: weight-only, or W4A4 with `quantize_input`."""
+    def from_float(
+        cls,
+        linear: nn.Linear,
+        *,
+        quantize_input: bool | str = False,
+        rounding: str = "even",
+        input_rounding: str = "even",
+    ) -> "Linear":
+        """A quantised copy of `linear`, on its device. `rounding` is the weights'."""
         if not isinstance(linear, nn.Linear) or isinstance(linear, Linear):
             was = "quantised already" if isinstance(linear, Linear) else type(linear).__name__
             raise TypeError(f"linear is {was}; expected a torch.nn.Linear")
-        checks.flag("quantize_input", quantize_input)
+        product = Product.checked(quantize_input, input_rounding)
         checks.dtype("linear.weight's dtype", linear.weight.dtype, checks.FLOATS)
         checks.whole_blocks("linear.weight", linear.weight.shape, linear.weight.shape[-1])
         bias = None if linear.bias is None else nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         data, scales = quantize(linear.weight.detach(), rounding=rounding)
-        return cls._from_plain(data, scales, bias, quantize_input, linear.weight.dtype).train(linear.training)
+        return cls._from_plain(data, scales, bias, product, linear.weight.dtype).train(linear.training)
+
+    @classmethod
+    def from_packed(
+        cls,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        quantize_input: bool | str = False,
+        input_rounding: str = "even",
+        rotation: torch.Tensor | None = None,
+    ) -> "Linear":
+        """A layer with copies of plain MXFP4 `data` (N, K/2) and `scales`, of `bias` (N,) and of `rotation` (B, B)."""
+        product = Product.checked(quantize_input, input_rounding)
+        given = {"data": data, "scales": scales}
+        given |= {name: value for name, value in (("bias", bias), ("rotation", rotation)) if value is not None}
+        for name, value in given.items():
+            checks.tensor(name, value)
+        checks.rank("data", data.shape, "(N, K/2)", 2, 2)
+        checks.packed_pair(data, scales)
+        checks.same_device({name: value.device for name, value in given.items()})
+        if bias is not None:
+            checks.dtype("bias's dtype", bias.dtype, checks.FLOATS)
+            checks.exact_shape("bias", bias, (len(data),))
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad or not isinstance(bias, nn.Parameter))
+        if rotation is not None:
+            checks.rotation(rotation, 2 * data.shape[1])
+            rotation = rotation.detach().clone(memory_format=torch.contiguous_format)
+        data, scales = (part.detach().view(torch.uint8).clone() for part in (data, scales))
+        dtype = torch.get_default_dtype() if bias is None else bias.dtype
+        return cls._from_plain(data, scales, bias, product, dtype, rotation)
 
     @classmethod
     def _from_plain(
-        cls, data: torch.Tensor, scales: torch.Tensor, bias: Any, quantize_input: bool, dtype: torch.dtype
+        cls,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        bias: Any,
+        product: Product,
+        dtype: torch.dtype,
+        rotation: torch.Tensor | None = None,
     ) -> "Linear":
         """Takes over its arguments."""
-        layer = cls(2 * data.shape[1], data.shape[0], False, quantize_input=quantize_input, device="meta")
+        layer = cls(2 * data.shape[1], data.shape[0], False, **product._asdict(), device="meta")
         layer._hold_plain(SLOT, data, scales)
-        layer.bias, layer._dtype = bias, dtype
+        layer.bias, layer._dtype, layer.input_rotation = bias, dtype, rotation
         return layer
 
     def reset_parameters(self) -> None:
@@ -111,15 +202,30 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, dtype = operand(input)
         buffers: dict[str, Any] = self._buffers
-        data, scales, parameters = buffers[SLOT.data], buffers[SLOT.scales], self._parameters
+        data, scales, rotation, parameters = (
+            buffers[SLOT.data],
+            buffers[SLOT.scales],
+            buffers[ROTATION],
+            self._parameters,
+        )
         # `self.bias` takes a microsecond. A parametrisation or pruning moves the bias out of the parameters.
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, `get` would evaluate it
-        if is_eager(x, data, bias):
+        if is_eager(x, data, bias, rotation):
             # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
             signature = self._infos[SLOT.data], fields(data), fields(scales)
-            if (y := shortcut(x, data, scales, signature, bias, self.quantize_input, None, dtype, False)) is not None:
+            choices = self.quantize_input, self.input_rounding, None, dtype, False
+            if (y := shortcut(x, data, scales, signature, bias, rotation, *choices)) is not None:
                 return y
-        return matmul(x, self._weight(SLOT), quantize_input=self.quantize_input, bias=bias, dtype=dtype)
+        return matmul(
+            x,
+            self._weight(SLOT),
+            bias=bias,
+            dtype=dtype,
+            rotation=rotation,
+            quantize_input=self.quantize_input,
+            input_rounding=self.input_rounding,
+        )
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, weights=MXFP4, quantize_input={self.quantize_input}"
+        rotation = "" if self.input_rotation is None else f", rotation={len(self.input_rotation)}"
+        return f"{super().extra_repr()}, weights=MXFP4, {self._product}{rotation}"

@@ -16,7 +16,9 @@ from ..spec import checks
 from . import answers, checkpoints, record, writers
 from .checkpoints import Packed
 from .convert import Model
-from .packed import PackedModule, warn_of_stale_graphs
+from .experts import PROJECTIONS
+from .linear import ROTATION
+from .packed import PackedModule, Product, warn_of_stale_graphs
 from .replace import Layer, find_layers, join, pack_layer, replace_layer
 
 Tensors = dict[str, torch.Tensor]
@@ -95,7 +97,7 @@ def _float_state(model: nn.Module, replaced: list[Layer]) -> dict[str, Any]:
     for layer in replaced:
         held = layer.matrices
         if isinstance(layer.module, PackedModule):
-            held = tuple(name for slot in layer.module._slots for name in (slot.data, slot.scales))
+            held = tuple(name for slot in layer.module._slots for name in (slot.data, slot.scales, ROTATION))
         for name in layer.names:
             for attribute in held:
                 state.pop(join(name, attribute), None)
@@ -192,23 +194,35 @@ def _materialize(
     return places
 
 
-def _pack(layer: Layer, weights: list[Packed], quantize_input: bool) -> PackedModule:
+def _rotation_keys(layer: Layer, given: Mapping[str, Any]) -> list[str]:
+    """Where a linear layer's rotation is stored, checked. One of integers is another writer's, and means another."""
+    keys = [join(name, ROTATION) for name in layer.names if layer.matrices != PROJECTIONS]
+    keys = [key for key in keys if isinstance(given.get(key), torch.Tensor) and given[key].is_floating_point()]
+    for key in keys:
+        checks.rotation(given[key], layer.shape("weight")[-1], key)
+    return keys
+
+
+def _pack(layer: Layer, weights: list[Packed], product: Product, given: Mapping[str, Any]) -> PackedModule:
     module = layer.module
     held = getattr(module, module._slots[0].data if isinstance(module, PackedModule) else layer.matrices[0])
     device = weights[0].data.device if held.is_meta else held.device
     pairs = [(weight.data.to(device, copy=True), weight.scales.to(device, copy=True)) for weight in weights]
-    return pack_layer(layer, pairs, quantize_input)
+    rotations = (given[key].detach().to(device, copy=True) for key in _rotation_keys(layer, given))
+    return pack_layer(layer, pairs, product, next(rotations, None))
 
 
-def load_quantized(model: Model, state_dict: Mapping[str, Any], *, quantize_input: bool = False) -> Model:
-    """Loads a whole checkpoint in place, keeping its MXFP4 weights packed: weight-only, or W4A4 with `quantize_input`.
+def load_quantized(
+    model: Model, state_dict: Mapping[str, Any], *, quantize_input: bool | str = False, input_rounding: str = "even"
+) -> Model:
+    """Loads a whole checkpoint in place, keeping its MXFP4 weights packed, for any of `matmul`'s products.
 
     Tensors take the model's dtypes and devices; where the model is on the meta device, they stay on their own. A
     tensor that is missing, unexpected, misshapen or in another quantised format is an error that names it, and
     leaves the model untouched. So is a rotation or the like in a transformers model's config; where that has other
     activations, there is a warning. Layers that are packed already keep their addresses. Returns `model`.
     """
-    checks.flag("quantize_input", quantize_input)
+    product = Product.checked(quantize_input, input_rounding)
     layers = find_layers(model)
     weights, foreign = checkpoints.scan(state_dict)
     if foreign:
@@ -218,15 +232,16 @@ def load_quantized(model: Model, state_dict: Mapping[str, Any], *, quantize_inpu
     if not weights:
         raise ValueError("state_dict holds no MXFP4 weight. For a float one, call load_state_dict, then quantize_model")
 
-    differences = writers.check(record.stated(model), quantize_input)
+    differences = writers.check(record.stated(model), product)
     packable, expanded, notes = _match(model, layers, weights, state_dict)
     state = _float_state(model, [layer for layer, _ in packable])
     taken = {key for weight in weights.values() for key in (weight.data_key, weight.scales_key)}
+    taken |= {key for layer, _ in packable for key in _rotation_keys(layer, state_dict)}
     values = _complete(model, state, {key: value for key, value in state_dict.items() if key not in taken}, expanded)
     places = _materialize(model, state, values, next(iter(weights.values())).data.device)
     for note in (*differences, *notes):
         warnings.warn(note, stacklevel=2)
-    packed = {layer.module: _pack(layer, found, quantize_input) for layer, found in packable}
+    packed = {layer.module: _pack(layer, found, product, state_dict) for layer, found in packable}
 
     stale = []
     for layer, _ in packable:

@@ -28,6 +28,21 @@ class Slot(NamedTuple):
     blocks: bool = False  # a state dict has the data as (..., K/32, 16)
 
 
+class Product(NamedTuple):
+    """How a module quantises its input, by the names of `matmul`'s arguments."""
+
+    quantize_input: bool | str
+    input_rounding: str
+
+    @classmethod
+    def checked(cls, quantize_input: bool | str, input_rounding: str) -> "Product":
+        return cls(quantize_input=checks.product(quantize_input, input_rounding), input_rounding=input_rounding)
+
+    def __str__(self) -> str:
+        rounding = f", input_rounding={self.input_rounding!r}" * (self.input_rounding != "even")
+        return f"quantize_input={self.quantize_input!r}{rounding}"
+
+
 def operand(x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
     """A module's input as the kernels take it, and the dtype of the module's result."""
     if type(x) is torch.Tensor and x.is_cuda and x.dtype in checks.HALVES and not torch.is_autocast_enabled("cuda"):
@@ -59,11 +74,16 @@ def warn_of_stale_graphs(name: str, stacklevel: int) -> None:
 class PackedModule(nn.Module):
     _slots: ClassVar[tuple[Slot, ...]]
     _unfilled: frozenset[str] = frozenset()  # buffers that `to_empty` made, and that nothing has been loaded into
+    input_rounding = "even"  # pickles of version 1.0 lack it
 
-    def __init__(self, quantize_input: bool) -> None:
+    def __init__(self, quantize_input: bool | str, input_rounding: str) -> None:
         nn.Module.__init__(self)  # not super(): Linear's other base would allocate a float weight
-        self.quantize_input = checks.flag("quantize_input", quantize_input)
+        self.quantize_input, self.input_rounding = checks.product(quantize_input, input_rounding), input_rounding
         self._infos: dict[str, WeightInfo] = {}
+
+    @property
+    def _product(self) -> Product:
+        return Product(quantize_input=self.quantize_input, input_rounding=self.input_rounding)
 
     def _weight(self, slot: Slot) -> Weight:
         buffers: dict[str, Any] = self._buffers
@@ -99,8 +119,8 @@ class PackedModule(nn.Module):
     def _take(self, other: "PackedModule") -> bool:
         """`_refill` with all the weights of `other`, and its mode."""
         data = self._weight(self._slots[0])._data
-        switched = self.quantize_input != other.quantize_input and data.is_cuda and not self._unfilled
-        self.quantize_input = other.quantize_input
+        switched = self._product != other._product and data.is_cuda and not self._unfilled
+        self.quantize_input, self.input_rounding = other._product
         return any([switched, *(self._refill(slot, other._weight(slot)) for slot in self._slots)])
 
     def _plain(self, slot: Slot) -> Pair:

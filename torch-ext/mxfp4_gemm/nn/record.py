@@ -35,9 +35,12 @@ def stated(model: nn.Module) -> list[Any]:
 def _entries(config: Any, packed: list[PackedModule]) -> dict[str, Any]:
     """With these, `from_pretrained` gives the same model or raises."""
     modes, old = {module.quantize_input for module in packed}, _stated(config)
+    roundings = {module.input_rounding for module in packed}
     # Hooks may have been doing these for a float model. They are not saved.
     steps = [finding.step for finding in writers.read(old) if finding.step] if old else []
     entries = {"quantize_input": next(iter(modes)) if len(modes) == 1 else None} | ({"steps": steps} if steps else {})
+    if roundings != {"even"}:
+        entries["input_rounding"] = next(iter(roundings)) if len(roundings) == 1 else None
     if any(isinstance(module, Linear) for module in packed):
         # transformers passes over a method that it doesn't know, and then refuses the weights' shapes.
         return {"quant_method": writers.OUR_METHOD, **entries}

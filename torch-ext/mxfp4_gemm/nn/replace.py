@@ -15,7 +15,7 @@ from ..runtime import compat
 from ..spec import checks
 from .experts import PROJECTIONS, GptOssExperts
 from .linear import Linear
-from .packed import PackedModule
+from .packed import PackedModule, Product
 
 # These hand their children's weights straight to torch's fused functions.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -117,14 +117,14 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return [layer._replace(obstacle=_obstacle(model, layer, holders)) for layer in layers]
 
 
-def pack_layer(layer: Layer, weights: Sequence[Pair], quantize_input: bool) -> PackedModule:
-    """What stands in for `layer`. It takes over `weights`, and shares the layer's biases and hooks."""
+def pack_layer(layer: Layer, weights: Sequence[Pair], product: Product, rotation: torch.Tensor | None) -> PackedModule:
+    """What stands in for `layer`. It takes over `weights` and `rotation`, and shares its biases and hooks."""
     packed: PackedModule
     if layer.matrices == PROJECTIONS:
-        packed = GptOssExperts(layer.module, weights[0], weights[1], quantize_input)
+        packed = GptOssExperts(layer.module, weights[0], weights[1], product)
     else:
         dtype = layer.module._dtype if isinstance(layer.module, Linear) else layer.module.weight.dtype
-        packed = Linear._from_plain(*weights[0], layer.module.bias, quantize_input, dtype)
+        packed = Linear._from_plain(*weights[0], layer.module.bias, product, dtype, rotation)
     compat.copy_hooks(layer.module, packed)
     return packed.train(layer.module.training)
 

@@ -7,7 +7,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..formats.mxfp4 import BLOCK
+from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
+from ..spec.checks import FP8
+from .packed import Product
 
 Config = Mapping[str, Any]
 OUR_METHOD, GPT_OSS_METHOD, QUARK_METHOD = "mxfp4-gemm", "mxfp4", "quark"
@@ -25,7 +27,18 @@ def _mxfp4(rounding: object) -> str:
     return f"MXFP4 with {str(rounding).lower()!r} rounding"
 
 
-UNQUANTISED, W4A4 = "unquantised", _mxfp4("even")
+UNQUANTISED, W4A4, W4A8 = "unquantised", _mxfp4("even"), "FP8 with a factor for each row"
+_PRODUCTS = {
+    UNQUANTISED: Product(quantize_input=False, input_rounding="even"),
+    W4A8: Product(quantize_input=FP8, input_rounding="even"),
+    **{_mxfp4(rounding): Product(quantize_input=True, input_rounding=rounding) for rounding in ROUNDING_CARRY},
+}
+_INPUTS = {product: inputs for inputs, product in _PRODUCTS.items()}
+_SMALL_FLOATS = re.compile(r"[68]-bit (float|(mx_)?fp)|(fp|float)[68]")  # as the writers name them. W4A8 serves all
+
+
+def _product_for(inputs: str) -> Product | None:
+    return _PRODUCTS.get(W4A8 if _SMALL_FLOATS.match(inputs) else inputs)
 
 
 class Finding(NamedTuple):
@@ -151,10 +164,9 @@ def _gpt_oss(config: Config) -> Iterator[Finding]:
 
 
 def _ours(config: Config) -> Iterator[Finding]:
-    """As `record.py` writes it. `quantize_input` is None where the layers differ."""
-    mode = config.get("quantize_input")
-    for each in (False, True) if mode is None else (mode,):
-        yield Finding(inputs=W4A4 if each else UNQUANTISED)
+    """As `record.py` writes it. An entry is None where the layers differ."""
+    product: Any = config.get("quantize_input"), config.get("input_rounding", "even")
+    yield Finding(inputs=_INPUTS.get(Product(*product), "not the same in all layers"))
     for step in config.get("steps") or ():
         yield Finding(step=step)
     yield from _unread(config)
@@ -189,7 +201,7 @@ def read(config: Any) -> list[Finding]:
         return [Finding(defect=f"is not laid out as its writer's are ({error})")]
 
 
-def check(configs: list[Any], quantize_input: bool) -> list[str]:
+def check(configs: list[Any], product: Product) -> list[str]:
     """Raises where packed layers would give garbage. Returns the warnings for where they would only differ."""
     findings = dict.fromkeys(finding for config in configs for finding in read(config))
     subject = "the model's quantization_config"
@@ -201,11 +213,11 @@ def check(configs: list[Any], quantize_input: bool) -> list[str]:
     if defects := [finding.defect for finding in findings if finding.defect]:
         raise ValueError(f"{subject} {defects[0]}")
     notes = [f"{subject} {finding.caveat}" for finding in findings if finding.caveat]
-    wanted, used = {finding.inputs for finding in findings if finding.inputs}, W4A4 if quantize_input else UNQUANTISED
-    if wanted - {used}:
-        matching = {UNQUANTISED: False, W4A4: True}.get(next(iter(wanted))) if len(wanted) == 1 else None
+    wanted = {finding.inputs for finding in findings if finding.inputs}
+    if (matching := set(map(_product_for, wanted))) - {product}:
+        only = matching.pop() if len(matching) == 1 else None
         notes.append(
-            f"{subject} has activations that are {' or '.join(sorted(wanted))}, but here they are {used}, so results "
-            f"will differ from its writer's" + f". Pass quantize_input={matching}" * (matching is not None)
+            f"{subject} has activations that are {' or '.join(sorted(wanted))}, but here they are {_INPUTS[product]}, "
+            "so results will differ from its writer's" + (f". Pass {only}" if only else "")
         )
     return notes

@@ -11,7 +11,7 @@ from ..spec import checks, problem
 from ..spec.checks import Info
 from ..spec.options import Options
 from ..spec.problem import Epilogue, Problem, Stack, operand
-from .matmul import NAMES, check_operands, checked_options
+from .matmul import NAMES, check_operands, checked_options, needs_v2
 from .weight import Weight
 
 Tensor = torch.Tensor
@@ -22,13 +22,14 @@ def grouped_matmul(
     weight: Weight,
     offsets: Tensor,
     *,
-    quantize_input: bool = False,
+    quantize_input: bool | str = False,
     bias: Tensor | None = None,
     activation: str | None = None,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    input_rounding: str = "even",
 ) -> Tensor:
-    """`matmul` of each expert's rows of x (M, K) and its own matrix of `weight` (E, N, K): weight-only, or W4A4.
+    """`matmul` of each expert's rows of x (M, K) and its own matrix of `weight` (E, N, K), as any of its products.
 
     The rows are sorted by expert, and `offsets`, int32 (E,) on x's device, holds where each expert's end. Experts may
     be empty. Rows past the last offset come back as zeros. An offset counts as at least the one before it and at
@@ -38,8 +39,9 @@ def grouped_matmul(
     checks.tensor("offsets", offsets)
     if weight._data.dim() != 3:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (E, N, K). matmul takes one matrix")
-    options = checked_options(weight._info, x.dtype, out, quantize_input, activation, dtype, False)
-    return GROUPED(options, x, weight._data, weight._scales, offsets, bias, out=out)
+    options = checked_options(weight._info, x.dtype, out, quantize_input, input_rounding, activation, dtype, False)
+    op = GROUPED_V2 if needs_v2(options) else GROUPED
+    return op(options, x, weight._data, weight._scales, offsets, bias, out=out)
 
 
 def _result_shape(options: Options, x: Info | Tensor) -> tuple[int, int]:
@@ -62,7 +64,7 @@ def describe(
         checks.dtype("bias's dtype", bias.dtype, checks.FLOATS)
     work = Problem(
         m=m,
-        x=problem.float_input(x, options.quantize_input),
+        x=problem.chosen_input(x, options.facts.k, None, options),
         **problem.prepared_weight(options.facts, w, w_scales),
         epilogue=Epilogue(
             y=problem.output("out", y, options.dtype, m, n),
@@ -85,12 +87,18 @@ def _fake(options: Options, x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(_result_shape(options, x), dtype=options.dtype)
 
 
-_OPERANDS = "Tensor x, Tensor data, Tensor scales, Tensor offsets, Tensor? bias, SymInt[] facts"
-GROUPED = Op(
-    "grouped_matmul",
-    schema=f"({_OPERANDS}, ScalarType dtype, bool quantize_input, str? activation) -> Tensor",
-    out_schema=f"(Tensor(a0!) out, {_OPERANDS}, bool quantize_input, str? activation) -> ()",
-    run=_run,
-    fake=_fake,
-    describe=describe,
-)
+def _register(name: str, choices: str) -> Op:
+    operands = "Tensor x, Tensor data, Tensor scales, Tensor offsets, Tensor? bias, SymInt[] facts"
+    return Op(
+        name,
+        schema=f"({operands}, ScalarType dtype, {choices}) -> Tensor",
+        out_schema=f"(Tensor(a0!) out, {operands}, {choices}) -> ()",
+        run=_run,
+        fake=_fake,
+        describe=describe,
+    )
+
+
+_CHOICES = "bool quantize_input, str? activation"
+GROUPED = _register("grouped_matmul", _CHOICES)
+GROUPED_V2 = _register("grouped_matmul_v2", f"{_CHOICES}, bool fp8, str rounding")

@@ -1,5 +1,6 @@
 """`matmul`: x times one prepared weight, with its gradient. It is the fastest way to use the package."""
 
+import functools
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from .weight import Weight, check_weight
 
 Tensor = torch.Tensor
 NAMES = {"w": "weight", "w_scales": "the weight's scales", "y": "out"}
-_KEYS = ("x", "w", "w_scales", "bias", "y")
+_KEYS = ("x", "w", "w_scales", "bias", "rotation", "y")
 _BACKWARD_CHUNK = 1 << 24  # weights that are dequantised at a time, and elements of their product
 
 
@@ -29,32 +30,47 @@ def matmul(
     x: Tensor,
     weight: Weight,
     *,
-    quantize_input: bool = False,
+    quantize_input: bool | str = False,
     bias: Tensor | None = None,
     activation: str | None = None,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    input_rounding: str = "even",
+    rotation: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias)` for bf16 or fp16 x (..., K): weight-only, or W4A4 with `quantize_input`.
+    """`activation(x @ weight.T + bias)` for bf16 or fp16 x (..., K).
 
+    `quantize_input` is False for weight-only, "fp8" for W4A8, or True for W4A4, whose scales `input_rounding` chooses.
+    Before that, each run of B columns of x is multiplied by `rotation` (B, B), if there is one.
     The result is cast once, to `dtype` (default: x's). A given `out` is written and returned, in its own dtype.
     `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has the
-    same bits whatever the other rows are and however many. Without `out`, x and `bias` get gradients.
+    same bits whatever the other rows are and however many. Without `out`, x, `bias` and `rotation` get gradients.
     """
-    choices = quantize_input, activation, dtype, batch_invariant
-    if out is None and type(weight) is Weight and is_eager(x, bias) and weight._signature:
-        y = shortcut(x, weight._data, weight._scales, weight._signature, bias, *choices)
+    choices = quantize_input, input_rounding, activation, dtype, batch_invariant
+    if out is None and type(weight) is Weight and is_eager(x, bias, rotation) and weight._signature:
+        y = shortcut(x, weight._data, weight._scales, weight._signature, bias, rotation, *choices)
         if y is not None:
             return y
     check_operands(x, weight, bias, out)
+    checks.optional_tensor("rotation", rotation)
     if weight._data.dim() != 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (N, K). grouped_matmul takes a stack")
-    return MATMUL(checked_options(weight._info, x.dtype, out, *choices), x, weight._data, weight._scales, bias, out=out)
+    options = checked_options(weight._info, x.dtype, out, *choices)
+    return _op(options, rotation)(options, x, weight._data, weight._scales, bias, rotation, out=out)
+
+
+def _op(options: Options, rotation: Tensor | None) -> Op:
+    return MATMUL_V2 if needs_v2(options) or rotation is not None else MATMUL
+
+
+def needs_v2(options: Options) -> bool:
+    """Exported programs name an op's arguments, so a schema never changes. What the first lacks takes a second op."""
+    return options.fp8 or options.rounding != "even"
 
 
 def shortcut(
-    x: Tensor, data: Tensor, scales: Tensor, signature: Any, bias: Tensor | None, *choices: Any
+    x: Tensor, data: Tensor, scales: Tensor, signature: Any, bias: Tensor | None, rotation: Tensor | None, *choices: Any
 ) -> Tensor | None:
     """The most common call in the least host time: one look-up, then the launches.
 
@@ -63,26 +79,27 @@ def shortcut(
     try:
         if not x.is_contiguous():
             return None
-        call = prepare.remember(_prepare_shortcut, signature, fields(x), fields(bias), *choices)
+        call = prepare.remember(_prepare_shortcut, signature, fields(x), fields(bias), fields(rotation), *choices)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
     y = torch.empty(*call.shape, dtype=call.dtype, device=call.device)
-    call.run({"x": x, "w": data, "w_scales": scales, "bias": bias, "y": y})
+    call.run({"x": x, "w": data, "w_scales": scales, "bias": bias, "rotation": rotation, "y": y})
     return y
 
 
-def _prepare_shortcut(signature: Any, x_fields: Any, bias: Any, *choices: Any) -> Prepared:
+def _prepare_shortcut(signature: Any, x_fields: Any, bias: Any, rotation: Any, *choices: Any) -> Prepared:
     (info, data, scales), x = signature, Info(*x_fields)
     options = checked_options(info, x.dtype, None, *choices)
     shape, m = _result_shape(info, x, bias and Info(*bias), None), rows_of(x.shape)
 
     def make() -> Prepared:
         rows = x._replace(shape=(m, info.k), strides=(info.k, 1))  # x is contiguous, whatever strides it has
-        return prepare.prepare(describe, options, _KEYS, rows, data, scales, bias, None)._replace(shape=shape)
+        return prepare.prepare(describe, options, _KEYS, rows, data, scales, bias, rotation, None)._replace(shape=shape)
 
     if not m or (bias and rows_of(Info(*bias).shape) != 1):  # such a bias fits one M
         return make()
-    return prepare.for_size_class((options, data, scales, bias, x.dtype, x.device, x.misalignment), m, shape, make)
+    key = options, data, scales, bias, rotation, x.dtype, x.device, x.misalignment
+    return prepare.for_size_class(key, m, shape, make)
 
 
 def check_operands(x: object, weight: object, bias: object, out: object) -> None:
@@ -96,7 +113,8 @@ def checked_options(
     info: WeightInfo,
     x_dtype: torch.dtype,
     out: Tensor | None,
-    quantize_input: bool,
+    quantize_input: bool | str,
+    input_rounding: str,
     activation: str | None,
     dtype: torch.dtype | None,
     batch_invariant: bool,
@@ -105,10 +123,13 @@ def checked_options(
         checks.choice("activation", activation, ACTIVATIONS)
     if dtype is not None:
         checks.dtype("dtype", dtype, checks.FLOATS)
+    product = checks.product(quantize_input, input_rounding)
     return Options(
         facts=info,
         dtype=(dtype or x_dtype) if out is None else out.dtype,
-        quantize_input=checks.flag("quantize_input", quantize_input),
+        quantize_input=bool(product),
+        fp8=product == checks.FP8,
+        rounding=input_rounding,
         activation=activation,
         batch_invariant=checks.flag("batch_invariant", batch_invariant),
     )
@@ -123,13 +144,15 @@ def _result_shape(info: WeightInfo, x: Info | Tensor, bias: Info | Tensor | None
     return *x.shape[:-1], info.n
 
 
-def describe(options: Options, x: Info, w: Info, w_scales: Info, bias: Info | None, y: Info | None) -> Call:
+def describe(
+    options: Options, x: Info, w: Info, w_scales: Info, bias: Info | None, rotation: Info | None, y: Info | None
+) -> Call:
     """x is a matrix, or it is contiguous and there is no y."""
     shape, m, n = _result_shape(options.facts, x, bias, y), rows_of(x.shape), options.facts.n
     rows = x if len(shape) == 2 else x._replace(shape=(m, x.shape[-1]), strides=(x.shape[-1], 1))
     work = Problem(
         m=m,
-        x=problem.float_input(rows, options.quantize_input),
+        x=problem.chosen_input(rows, options.facts.k, rotation, options),
         **problem.prepared_weight(options.facts, w, w_scales),
         epilogue=Epilogue(
             y=problem.output("out", y, options.dtype, m, n),
@@ -142,16 +165,16 @@ def describe(options: Options, x: Info, w: Info, w_scales: Info, bias: Info | No
 
 
 def _run(
-    options: Options, x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None = None
+    options: Options, x: Tensor, data: Tensor, scales: Tensor, bias: Any, rotation: Any, out: Tensor | None = None
 ) -> Tensor:
     if x.dim() == 2 or (out is None and x.is_contiguous()):
-        return prepare.execute(describe, options, dict(zip(_KEYS, (x, data, scales, bias, out), strict=True)))
+        return prepare.execute(describe, options, dict(zip(_KEYS, (x, data, scales, bias, rotation, out), strict=True)))
     # Strides may allow no view of x or of `out` as a matrix. Then `as_rows` copies.
     shape = _result_shape(options.facts, x, bias, out)
     if out is None:
-        return _run(options, as_rows(x), data, scales, bias).view(shape)
-    aliasing.check_output("out", out, {"x": x, "bias": bias})
-    rows = _run(options, as_rows(x), data, scales, bias, as_rows(out))
+        return _run(options, as_rows(x), data, scales, bias, rotation).view(shape)
+    aliasing.check_output("out", out, {"x": x, "bias": bias, "rotation": rotation})
+    rows = _run(options, as_rows(x), data, scales, bias, rotation, as_rows(out))
     return out if rows.data_ptr() == out.data_ptr() else out.copy_(rows.view(shape))
 
 
@@ -184,39 +207,61 @@ def _empty_gradient(options: Options, gradient: Tensor, data: Tensor, scales: Te
     return gradient.new_empty((*gradient.shape[:-1], options.facts.k))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options, x, data, scales, bias = MATMUL.unflatten(inputs)
+def _save(op: Op, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.options, x, data, scales, bias, rotation = op.unflatten(inputs)
     ctx.x_dtype = x.dtype
-    ctx.save_for_backward(x if ctx.options.activation else None, data, scales, bias)
+    needs_x = ctx.options.activation or (rotation is not None and rotation.requires_grad)
+    ctx.save_for_backward(x if needs_x else None, data, scales, bias, rotation)
+
+
+def _runs(values: Tensor, rotation: Tensor) -> Tensor:
+    return values.reshape(-1, len(rotation)).float()
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Quantising x counts as the identity: the straight-through estimate."""
-    options, (x, data, scales, bias) = ctx.options, ctx.saved_tensors
+    options, (x, data, scales, bias, rotation) = ctx.options, ctx.saved_tensors
     if options.activation:
-        sums = MATMUL(options._replace(dtype=torch.float32, activation=None), x, data, scales, bias)
+        plain = options._replace(dtype=torch.float32, activation=None)
+        sums = _op(plain, rotation)(plain, x, data, scales, bias, rotation)
         (gradient,) = torch.func.vjp(ACTIVATIONS[options.activation], sums)[1](gradient.float())
-    x_gradient = bias_gradient = None
-    if ctx.needs_input_grad[0]:
+    x_gradient = bias_gradient = rotation_gradient = None
+    learns_rotation = rotation is not None and ctx.needs_input_grad[4]
+    if ctx.needs_input_grad[0] or learns_rotation:
         # The weights may not fit fp16.
         wide = gradient.to(torch.bfloat16 if ctx.x_dtype == torch.bfloat16 else torch.float32)
-        x_gradient = INPUT_GRADIENT(options, wide, data, scales).to(ctx.x_dtype)
+        x_gradient = INPUT_GRADIENT(options, wide, data, scales)
+        if rotation is not None:
+            runs = _runs(x_gradient, rotation)
+            with torch.autocast(gradient.device.type, enabled=False):
+                if learns_rotation:
+                    rotation_gradient = (_runs(x, rotation).T @ runs).to(rotation.dtype)
+                x_gradient = (runs @ rotation.float().T).view(x_gradient.shape)
+        x_gradient = x_gradient.to(ctx.x_dtype)
     if bias is not None and ctx.needs_input_grad[3]:
         bias_gradient = as_rows(gradient.float()).sum_to_size(bias.shape).to(bias.dtype)
-    return x_gradient, None, None, bias_gradient, None, None, None, None, None
+    gradients = x_gradient, None, None, bias_gradient, rotation_gradient
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-_OPERANDS = "Tensor x, Tensor data, Tensor scales, Tensor? bias, SymInt[] facts"
+def _register(name: str, tensors: str, choices: str, absent: tuple[str, ...] = ()) -> Op:
+    op = Op(
+        name,
+        schema=f"({tensors}, SymInt[] facts, ScalarType dtype, {choices}) -> Tensor",
+        out_schema=f"(Tensor(a0!) out, {tensors}, SymInt[] facts, {choices}) -> ()",
+        run=_run,
+        fake=_fake,
+        describe=describe,
+        absent=absent,
+    )
+    op.register_autograd(_backward, functools.partial(_save, op))
+    return op
+
+
+_TENSORS = "Tensor x, Tensor data, Tensor scales, Tensor? bias"
 _CHOICES = "bool quantize_input, str? activation, bool batch_invariant"
-MATMUL = Op(
-    "matmul",
-    schema=f"({_OPERANDS}, ScalarType dtype, {_CHOICES}) -> Tensor",
-    out_schema=f"(Tensor(a0!) out, {_OPERANDS}, {_CHOICES}) -> ()",
-    run=_run,
-    fake=_fake,
-    describe=describe,
-)
-MATMUL.register_autograd(_backward, _save)
+MATMUL = _register("matmul", _TENSORS, _CHOICES, absent=("rotation",))
+MATMUL_V2 = _register("matmul_v2", f"{_TENSORS}, Tensor? rotation", f"{_CHOICES}, bool fp8, str rounding")
 INPUT_GRADIENT = Op(
     "matmul_input_gradient",
     schema="(Tensor gradient, Tensor data, Tensor scales, SymInt[] facts) -> Tensor",

@@ -11,7 +11,7 @@ from ..runtime.prepare import Call, Pass
 from ..spec import checks
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import operand
+from ..spec.problem import Format, Input, operand
 
 Tensor = torch.Tensor
 
@@ -53,7 +53,8 @@ def _empty_pair(options: Options, x: Tensor) -> Pair:
 
 def _describe_quantize(options: Options, x: Info, **outputs: Info) -> Call:
     m, k = x.shape
-    arguments = dict(x=operand("x", x), m=m, k=k, rounding=options.rounding, shuffle=options.shuffle)
+    source = Input(values=operand("x", x), quantize_to=Format.MXFP4, rounding=options.rounding)
+    arguments = dict(x=source, m=m, k=k, shuffle=options.shuffle)
     return Call(work=Pass("quantize", arguments) if m and k else None, shape=())
 
 

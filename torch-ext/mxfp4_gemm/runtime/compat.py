@@ -1,15 +1,16 @@
 """Every private name of torch, Triton and Python that the host code uses. Read this file first after an upgrade."""
 
 import ast
+import inspect
 import os
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from ..spec.plan import Launch
+from ..spec.plan import Launch, TensorMap
 
 # The environment as Python holds it. `os.environ.get` takes a microsecond to find that a variable is not set.
 ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
@@ -25,6 +26,7 @@ _HOOKS = (
 )
 # Where tests compare `launcher_call` with Triton's own dispatch, as the driver sees them.
 DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.8", "3.9"), ("sm_90",)
+_PAD_WITH_ZEROS = 0
 _TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
 
@@ -96,6 +98,30 @@ def settle_cache_key(function: Any) -> None:
         _ = function.cache_key
 
 
+class Computed(NamedTuple):
+    """An argument of a launcher that must be computed for each call."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+
+
+def _plain_arguments(launch: Launch, compiled: Any, release: str) -> tuple[Any, ...]:
+    """With each tensor map as the C function takes it: encoded by the driver, and then its sizes and strides."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+    from triton.runtime import driver
+
+    utilities, formats, arguments = driver.active.utils, iter(compiled.metadata.tensordesc_meta or ()), []
+    encode = utilities.fill_tma_descriptor if release == "3.6" else utilities.fill_tma_descriptor_tiled
+    for value in (launch.arguments[name] for name in launch.kernel.arg_names):
+        if type(value) is not TensorMap:
+            arguments.append(value)
+            continue
+        form, shape, strides = next(formats), (value.rows, value.columns), (value.row_stride, 1)
+        box = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["block_size"]
+        arguments += [Computed(encode, (value.pointer, *box, shape, strides, _PAD_WITH_ZEROS)), *shape, *strides]
+    return tuple(arguments)
+
+
 def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """Triton's C function that starts a compiled kernel, and its arguments.
 
@@ -112,11 +138,13 @@ def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tupl
         return None
     head = *launch.grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, no_hooks = (None, None), (None, None, None)
-    arguments = tuple(launch.arguments[name] for name in launch.kernel.arg_names)
+    start, arguments = launcher.launch, _plain_arguments(launch, compiled, release)
+    if inspect.isfunction(start):  # it is wrapped in Python that encodes the tensor maps, slowly
+        start = inspect.getclosurevars(start).nonlocals["launcher"]
     if release == "3.6":  # each kernel has a launcher of its own
-        return launcher.launch, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)
+        return start, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)
     signature = launcher.arg_annotations, launcher.kernel_signature
-    return launcher.launch, (*head, compiled.packed_metadata, *no_hooks, *no_scratch, *signature, arguments)
+    return start, (*head, compiled.packed_metadata, *no_hooks, *no_scratch, *signature, arguments)
 
 
 def share_members(source: nn.Module, target: nn.Module) -> None:

@@ -42,6 +42,8 @@ def repeater(steps: Sequence[Step], scratch: Sequence[Buffer], device: int) -> R
     def expression(value: Any) -> str:
         if type(value) is Pointer:
             return known.get(value.name, f"tensors[{value.name!r}].data_ptr()")
+        if type(value) is compat.Computed:
+            return expression(value.function) + expression(value.arguments)
         if type(value) in (tuple, *RECORDS):
             return f"({''.join(expression(item) + ', ' for item in value)})"
         scope[name := f"constant_{len(scope)}"] = value

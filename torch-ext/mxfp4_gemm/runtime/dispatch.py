@@ -72,7 +72,8 @@ class Op:
     A torch op can't do both. A parameter of their schemas is a field of `Options`, or else a tensor. `run` takes the
     options, the tensors in the order of `schema`, and then the output, if there is one. `fake` takes the same without
     the output, and returns an empty result. `describe` is what `run` checks its arguments with, and takes them in the
-    same order. Both ops' fakes call it; an op without one checks in `fake`.
+    same order. Both ops' fakes call it; an op without one checks in `fake`. `absent` names last tensors that those
+    three take and this op's schemas don't, so they are None.
     """
 
     def __init__(
@@ -84,10 +85,11 @@ class Op:
         fake: Callable[..., Any],
         describe: Callable[..., prepare.Call] | None = None,
         out_schema: str = "",
+        absent: tuple[str, ...] = (),
     ) -> None:
         self._run, self._differentiable = run, False
         self._names, self._out_names = _parameters(schema), _parameters(out_schema)
-        self._tensor_names = tuple(name for name in self._names if name not in Options._fields)
+        self._tensor_names = tuple(name for name in self._names if name not in Options._fields) + absent
 
         def returning(*values: Any) -> Any:
             return run(*self.unflatten(values))

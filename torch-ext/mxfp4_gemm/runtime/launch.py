@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from triton import knobs
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..spec.checks import DATA, SCALES
-from ..spec.plan import RECORDS, Launch, Plan, Pointer, ScaledMatmul, Target
+from ..spec.plan import RECORDS, Launch, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
 from . import compat, direct
 
@@ -14,6 +15,9 @@ from . import compat, direct
 def _resolve(value: Any, tensors: Tensors) -> Any:
     if isinstance(value, RECORDS):
         return type(value)(*(_resolve(item, tensors) for item in value))
+    if isinstance(value, TensorMap):
+        shape, strides = [value.rows, value.columns], [value.row_stride, 1]
+        return TensorDescriptor(tensors[value.pointer.name], shape, strides, list(value.box), value.layout)
     if isinstance(value, Pointer):
         tensor = tensors[value.name]
         return tensor.view(torch.uint8) if tensor.dtype in (*DATA, *SCALES) else tensor
@@ -37,7 +41,10 @@ def _multiply(step: ScaledMatmul, tensors: Tensors) -> None:
 
 
 def _with_rows(launch: Launch, rows: Any) -> Launch:
-    return launch._replace(arguments=launch.arguments | {"m": rows}) if rows else launch
+    if not rows:
+        return launch
+    maps = {name: value._replace(rows=rows) for name, value in launch.arguments.items() if type(value) is TensorMap}
+    return launch._replace(arguments=launch.arguments | maps | {"m": rows})
 
 
 def index_of(device: torch.device) -> int | None:

@@ -112,8 +112,13 @@ def _gemm(problem: Problem, target: Target | None, device: torch.device) -> tupl
     if target is None or not (problem.m and problem.n and problem.k and (not problem.stack or problem.stack.matrices)):
         _log.debug("backend cpu: %s; plain torch in chunks, with no tile, launches or scratch of its own", work)
         return functools.partial(cpu.stack_gemm if problem.stack else cpu.gemm, problem), cpu.result_of(problem)
-    module, config = backends.module_of(target), choose_config(problem, target)
-    plan, most_rows = module.plan(problem, target, config), module.BACKEND.row_limit(problem)
+    from ..backends import rotation  # needs Triton
+
+    module, rest = backends.module_of(target), rotation.after(problem)
+    config, most_rows = choose_config(rest, target), module.BACKEND.row_limit(problem)
+    if rest is not problem:
+        most_rows = rotation.row_limit(problem)
+    plan = rotation.before(module.plan(rest, target, config), problem, target)
     if most_rows and problem.m > most_rows and plan.result == "y" and not problem.stack:
         return _in_row_chunks(problem, most_rows, target, device), "y"
     return _program(plan, target, device, f"{work}; tile: {config}"), plan.result

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.mxfp4 import BLOCK
+from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
 
 VECTOR_BYTES = 16  # the widest load, to which Triton specialises a pointer's alignment
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 DATA = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 SCALES = (torch.uint8, torch.float8_e8m0fnu)
+FP8 = "fp8"  # the `quantize_input` of W4A8
 
 
 class Info(NamedTuple):
@@ -73,6 +74,28 @@ def number(name: str, value: object) -> float:
 def choice(name: str, value: object, allowed: Collection[str]) -> None:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(repr(item) for item in allowed)}")
+
+
+def product(quantize_input: object, input_rounding: object) -> bool | str:
+    """Returns `quantize_input` as False, True or "fp8"."""
+    if isinstance(quantize_input, str) and quantize_input != FP8:
+        raise ValueError(f"quantize_input is {quantize_input!r}; expected False, True or {FP8!r}")
+    if not isinstance(quantize_input, int | str):
+        raise TypeError(f"quantize_input is {type(quantize_input).__name__}; expected False, True or {FP8!r}")
+    chosen = FP8 if isinstance(quantize_input, str) else bool(quantize_input)
+    choice("input_rounding", input_rounding, ROUNDING_CARRY)
+    if input_rounding != "even" and chosen is not True:
+        raise ValueError(
+            f"input_rounding is {input_rounding!r}; expected 'even', as only quantize_input=True has a choice of scale"
+        )
+    return chosen
+
+
+def rotation(matrix: Info | torch.Tensor, k: int, name: str = "rotation") -> None:
+    dtype(f"{name}'s dtype", matrix.dtype, (*FLOATS, torch.float64))
+    shape = tuple(matrix.shape)
+    if len(shape) != 2 or shape[0] != shape[1] or not shape[0] or k % shape[0]:
+        raise ValueError(f"{name} has shape {shape}; expected (B, B), where B divides K, which is {k}")
 
 
 def dtype(name: str, value: object, allowed: Sequence[torch.dtype]) -> None:

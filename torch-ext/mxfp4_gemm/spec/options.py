@@ -15,6 +15,7 @@ class Options(NamedTuple):
     # Prepared weights:
     facts: WeightInfo = WeightInfo()
     quantize_input: bool = False
+    fp8: bool = False  # x is quantised to FP8, and not to MXFP4
     batch_invariant: bool = False
     # aiter's GEMMs:
     form: str = ""  # a key of `ops.gemm.FORMS`

@@ -28,6 +28,20 @@ class Strided(NamedTuple):
     column_stride: int
 
 
+class TensorMap(NamedTuple):
+    """A kernel argument: a matrix with contiguous rows, of which NVIDIA's copy engine (TMA) takes a box at a time.
+
+    Its `rows` are always the launch's `m`. Whatever a box has outside the matrix arrives as zeros.
+    """
+
+    pointer: Pointer
+    rows: Any
+    columns: int
+    row_stride: int
+    box: tuple[int, int]
+    layout: Any  # of a box in shared memory
+
+
 class Output(NamedTuple):
     """A kernel argument: the values of an `Epilogue`. What a call lacks is compiled in, as a constant 0."""
 

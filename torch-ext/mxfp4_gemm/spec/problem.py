@@ -9,6 +9,7 @@ import torch
 from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
 from . import aliasing, checks, hints
 from .checks import Info
+from .options import Options
 
 Tensors = dict[str, Any]  # a call's tensors and buffers by name, with None for those that it lacks
 
@@ -41,6 +42,15 @@ class Operand(NamedTuple):
 class Format(enum.Enum):
     FLOAT = enum.auto()  # bf16 or fp16
     MXFP4 = enum.auto()
+    FP8 = enum.auto()  # e4m3, with a power of two for each row
+
+
+class Rotation(NamedTuple):
+    """Each run of `side` columns of x is multiplied by this square matrix."""
+
+    matrix: Operand
+    side: int
+    one_tile: bool = False  # for every M, because the tile may decide the order of its sums
 
 
 class Input(NamedTuple):
@@ -49,7 +59,8 @@ class Input(NamedTuple):
     values: Operand  # (M, K) floats, or (M, K/2) bytes of MXFP4
     scales: Operand | None = None  # where it is given as MXFP4
     quantize_to: Format | None = None
-    rounding: str = "even"  # of that quantising
+    rounding: str = "even"  # of quantising to MXFP4
+    rotation: Rotation | None = None  # which comes before any quantising
 
     @property
     def given(self) -> Format:
@@ -121,6 +132,18 @@ def operand(name: str, view: Info, **changes: Any) -> Operand:
 def float_input(x: Info, quantize: bool, **changes: Any) -> Input:
     checks.dtype("x's dtype", x.dtype, checks.HALVES)
     return Input(values=operand("x", x, **changes), quantize_to=Format.MXFP4 if quantize else None)
+
+
+def chosen_input(x: Info, k: int, rotation: Info | None, options: Options) -> Input:
+    """x as `matmul` and `grouped_matmul` take it."""
+    given = float_input(x, options.quantize_input)._replace(rounding=options.rounding)
+    if options.fp8:
+        given = given._replace(quantize_to=Format.FP8)
+    if rotation is None:
+        return given
+    checks.rotation(rotation, k)
+    matrix, side = operand("rotation", rotation), rotation.shape[0]
+    return given._replace(rotation=Rotation(matrix=matrix, side=side, one_tile=options.batch_invariant))
 
 
 def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any]:

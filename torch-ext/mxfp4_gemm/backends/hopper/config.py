@@ -16,8 +16,8 @@ from .library import why_not_library
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
-# And for each group: mma's warps add their sums there, and FP8's pass x's row scales to each other.
-_EPILOGUE_BYTES = {"bf16": 0, "mma": 8192, "fp8": 1024}
+# And for each group: mma's warps add their sums there, and any warps pass x's row scales to each other.
+_MMA_SUM_BYTES, _ROW_SCALE_BYTES = 8192, 1024
 _LANE_REGISTERS = 512  # of one SM, for each of a warp group's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
 _LOADER_REGISTERS, _MORE_LOADER_REGISTERS = 40, 56
@@ -32,8 +32,8 @@ _MOST_X_STRIDE = 2**31  # in vectors
 
 
 class Config(NamedTuple):
-    # "bf16", which is fp16 for fp16 x; "mma", the same by `mma.sync`; "fp8"; or "library" for FP8 through cuBLAS, which
-    # ignores the rest.
+    # "bf16", which is fp16 for fp16 x; "mma", the same by `mma.sync`; "fp8" for W4A4 and "fp8_fast" for W4A8, on FP8
+    # tensor cores; or "library" for W4A4 through cuBLAS, which ignores the rest.
     route: str
     block_m: int = 8
     block_k: int = 128
@@ -46,8 +46,10 @@ class Config(NamedTuple):
     held_waves: int = 0  # whole waves that are dealt with the tiles left over, so that each has fewer programs
 
 
+# The routes on FP8 tensor cores, and what each needs x to be quantised to.
+FP8_ROUTES = {"fp8": Format.MXFP4, "fp8_fast": Format.FP8, "library": Format.MXFP4}
 _CHOICES = {
-    "route": ("bf16", "mma", "fp8", "library"),
+    "route": ("bf16", "mma", "fp8", "fp8_fast", "library"),
     "block_m": (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
     "block_k": (128, 256, 512),
     "groups": (1, 2),
@@ -106,12 +108,19 @@ def takes_x_as_it_is(problem: Problem) -> bool:
     return in_vectors and as_given and problem.w.addressing.layout == TILED.name
 
 
+def has_row_scales(config: Config, problem: Problem) -> bool:
+    """Whether x's pass leaves a factor for each row to the main kernel."""
+    return config.route in FP8_ROUTES or problem.x.quantize_to is Format.FP8
+
+
 def most_stages(config: Config, problem: Problem) -> int:
     """How many fit in a program's share of shared memory."""
     block_bytes = BLOCK_BYTES + (1 if scale_read(problem) == "runs" else _WORD_BYTES)
-    x_bytes = 1 if config.route == "fp8" else 2 * passes.planes(problem)
+    x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.planes(problem)
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
-    reserved = _RESERVED_BYTES + _EPILOGUE_BYTES[config.route] * config.groups
+    reserved = _RESERVED_BYTES + config.groups * max(
+        _MMA_SUM_BYTES * (config.route == "mma"), _ROW_SCALE_BYTES * has_row_scales(config, problem)
+    )
     return (_SHARED_BYTES // config.resident - reserved) // stage
 
 
@@ -126,7 +135,7 @@ def fitted(config: Config, problem: Problem) -> Config:
 
 
 def _sums(config: Config) -> int:
-    """The registers of a lane that hold sums. FP8 has a slab's run beside the totals."""
+    """The registers of a lane that hold sums. W4A4 on FP8 has a slab's run beside the totals."""
     if config.route == "mma":
         return 2 * config.block_m
     first_slab = next_power_of_two(config.block_m + 1) // 2
@@ -159,10 +168,10 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return "mma sums in another order than the larger tiles"
     if config.route == "fp8" and config.block_m.bit_count() > _MOST_FP8_SLABS:
         return f"FP8 needs a block_m that is a sum of at most {_MOST_FP8_SLABS} powers of two"
-    if config.route in ("fp8", "library") and (
-        problem.x.quantize_to is None or not problem.weight_info.fits_e5m2 or problem.batch_invariant
+    if (needed := FP8_ROUTES.get(config.route)) and (
+        problem.x.quantize_to is not needed or not problem.weight_info.fits_e5m2 or problem.batch_invariant
     ):
-        return "FP8 needs W4A4 and prepared weights whose scales allow it"
+        return f"it needs {'W4A8' if needed is Format.FP8 else 'W4A4'} and prepared weights whose scales allow FP8"
     if config.route == "library":
         return why_not_library(problem)
     if most_stages(fitted(config, problem), problem) < _FEWEST_STAGES:

@@ -13,7 +13,7 @@ from ...formats.tiled import TILE_ROWS
 from ...spec.plan import Target
 from ...spec.problem import Problem
 from .. import passes
-from .config import Config, grid_of, most_stages, takes_x_as_it_is, why_illegal
+from .config import FP8_ROUTES, Config, grid_of, most_stages, takes_x_as_it_is, why_illegal
 
 
 class Tile(NamedTuple):
@@ -32,13 +32,14 @@ TILES = (
     Tile("mma",    8, 512, 1, (3, 2), 1.21, 0.97),
     Tile("mma",   16, 512, 1, (3, 2), 1.40, 1.20),
     Tile("bf16",  16, 512, 1, (3, 3), 1.66, 1.32),
+    Tile("bf16",  16, 256, 1, (4,),   1.70, 1.70),
+    Tile("bf16", 128, 256, 1, (3,),   3.30, 3.30),
     Tile("bf16",  32, 256, 1, (4, 4), 1.87, 1.45),
     Tile("bf16",  48, 256, 1, (4, 3), 2.47, 1.89),
     Tile("bf16",  64, 256, 1, (4,),   2.26, 2.26),
     Tile("bf16",  64, 256, 2, (4,),   3.73, 3.73),
     Tile("bf16",  96, 128, 1, (5, 3), 3.36, 2.71),
     Tile("bf16",  96, 256, 2, (3,),   4.74, 4.74),
-    Tile("bf16", 128, 128, 1, (5,),   3.37, 3.37),
     Tile("bf16", 128, 128, 2, (5,),   5.56, 5.56),
     Tile("bf16", 160, 128, 2, (4,),   6.62, 6.62),
     Tile("bf16", 192, 128, 2, (4,),   7.64, 7.64),
@@ -51,6 +52,17 @@ TILES = (
     Tile("fp8",  128, 256, 2, (4,),   3.93, 3.93),
     Tile("fp8",  160, 256, 2, (3,),   5.05, 5.05),
     Tile("fp8",  192, 256, 2, (3,),   5.82, 5.82),
+    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.50, 1.15),
+    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.60, 1.30),
+    Tile("fp8_fast",  64, 256, 2, (4,),   2.40, 2.40),
+    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.90, 1.70),
+    Tile("fp8_fast",  96, 256, 2, (4,),   2.80, 2.80),
+    Tile("fp8_fast", 128, 256, 1, (4,),   1.90, 1.90),
+    Tile("fp8_fast", 128, 256, 2, (4,),   3.20, 3.20),
+    Tile("fp8_fast", 160, 256, 2, (3,),   3.80, 3.80),
+    Tile("fp8_fast", 192, 256, 2, (3,),   4.30, 4.30),
+    Tile("fp8_fast", 224, 256, 2, (3,),   4.80, 4.80),
+    Tile("fp8_fast", 256, 128, 2, (5,),   5.30, 5.30),
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
@@ -81,7 +93,7 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
     left = work.length * work.sharers + work.longer  # steps after the waves
     resident, sharing = cdiv(grid.programs, target.units), cdiv(work.sharers, target.units)
     extra = (passes.planes(problem) - 1) * size * _SECOND_PLANE
-    if tile.route != "fp8" and not problem.weight_info.moderate_scales:
+    if tile.route not in FP8_ROUTES and not problem.weight_info.moderate_scales:
         extra += _SECOND_MULTIPLY * tile.groups
     alone, shared = tile.alone + extra, tile.shared + extra
 
@@ -95,7 +107,7 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
         )
         if not pieces.is_integer():
             time += _STRADDLE + _STRADDLE_BY_SIZE * size * sharing
-            loop += _L2_MISSES * run * min(m * k * (1 if tile.route == "fp8" else 2) / _L2_BYTES, 1)
+            loop += _L2_MISSES * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)
     loop *= 1 + busy**2 * (_BUSY + _BUSY_AND_LONG * min(loop / _LONG, 1))
     time += math.hypot(loop**2, (n * k / _WEIGHTS_PER_MICROSECOND) ** 2) ** 0.5  # the longer, or a little more
     if not takes_x_as_it_is(problem):

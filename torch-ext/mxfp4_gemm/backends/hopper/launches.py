@@ -6,24 +6,31 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from ...formats.mxfp4 import UNIT_SCALE
 from ...formats.prepared import SHUFFLED, TILED
 from ...formats.sizes import cdiv, next_power_of_two, round_up, size_class
 from ...formats.tiled import TILE_K, TILE_ROWS
+from ...gemm.hopper.fp8 import E5M2_SCALE
 from ...gemm.hopper.kernel import hopper_kernel
+from ...gemm.hopper.layouts import shared_x
 from ...spec.checks import VECTOR_BYTES
-from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, chain
+from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, TensorMap, chain
 from ...spec.problem import Addressing, Epilogue, Operand, Problem, dense
 from .. import passes, portable
 from ..schedule import schedule
 from ..stand_ins import as_dense
-from .config import Config, fitted, grid_of, registers, scale_read, takes_x_as_it_is
+from .config import FP8_ROUTES, Config, fitted, grid_of, has_row_scales, registers, scale_read, takes_x_as_it_is
 from .library import library_plan, narrow_x
 
 _BAND_TOKENS = 1024  # rows of x that the tiles of a wave share
 _FLAG_BYTES = 4 * 8  # of a group: one for each warp
 _WIDE_TILE = 128  # tokens, from which a matrix instruction outlasts the decode of the next
 _MOST_PACKET_TOKENS = 16  # above this, the packets' extra bytes cost more than their trip saves
+_LONGEST_FAST_SUM = 16384  # columns, over which W4A8's error stays below that of rounding its result to bf16
 _REPAIR = Config(route="fp8", block_m=128, block_k=256, groups=2, stages=4)
+_FEWEST_MAPPED_TOKENS, _MOST_MAPPED_ROWS = 64, 2**30  # TMA gains nothing on lower tiles, and counts rows in 32 bits
+_TOKENS_PER_OVERHANG, _LEAST_OVERHANG = 8, 16  # the first counts each group's tokens
+_MAP_PARAMETERS = ("first_map", "second_map", "third_map")
 _MOST_ROUNDED_ELEMENTS = 1 << 27  # of an x whose scratch may be sized for its whole size class
 
 
@@ -36,6 +43,7 @@ class KernelSpec(NamedTuple):
     experts: bool
     planes: int
     x_columns: int
+    x_unit: int  # the row scale of x that stands for a factor of one, or 0 where x has no row scales
     w: Addressing
     w_scales: Addressing
     scale_read: str
@@ -43,6 +51,8 @@ class KernelSpec(NamedTuple):
     fp8: bool
     fp16: bool
     moderate_scales: bool
+    promotes: bool  # FP8's sums move to fp32 after each run
+    tame_rows: bool  # a row scale's factor can't take FP8's sums out of fp32's range
     # The tile:
     block_m: int
     quarters: bool  # it multiplies by `quarters.py`, and not by `wgmma`
@@ -55,10 +65,12 @@ class KernelSpec(NamedTuple):
     band: int  # rows of tiles that are walked together
     spans: int  # of K that the caller has forced
     steps: int  # of each span
+    longest_sum: int  # steps that the tensor cores add up before their sums are put aside
     repairs: bool  # it computes only the tiles that have a wide row, after cuBLAS
     packets: bool  # sums are handed over by `packets.py`, and not by `exchange.py`
     slot_bytes: int  # of scratch, for one group's sums
     # The pipeline:
+    overhang: int  # the most rows that a tile may have past x's end if TMA copies x, and otherwise 0
     stages: int
     deferred_release: bool  # a stage is handed back once the next step's first matrix instruction is under way
     group_registers: int
@@ -91,10 +103,37 @@ def _prepare_x(problem: Problem, target: Target, config: Config, by_library: boo
         return Plan(), problem.x.values, problem.k
     if config.route == "fp8":
         first = (library_plan if by_library else narrow_x)(problem, target)
+    elif config.route == "fp8_fast":
+        first = passes.quantize_fp8(problem, target, torch.float8_e4m3fn, TILE_K, order="fp8")
     else:
-        first = passes.stage(problem, target, TILE_K, regroup=problem.w.addressing.layout != TILED.name)
+        first = passes.stage(problem, target, TILE_K, None if problem.w.addressing.layout == TILED.name else "raw")
     padded_k = round_up(problem.k, TILE_K)
     return first, dense("staged", first.buffers[0].dtype, problem.m, padded_k), padded_k
+
+
+def _overhang(problem: Problem, config: Config, x: Operand, columns: int) -> int:
+    """See `KernelSpec`. TMA takes about four times as long over a row past x's end as over a real one."""
+    overhang = max(config.block_m * config.groups // _TOKENS_PER_OVERHANG, _LEAST_OVERHANG)
+    fills = size_class(problem.m) - _LEAST_OVERHANG >= config.block_m - overhang  # whichever M of its class this is
+    fits = passes.planes(problem) == 1 and x.addressing.row_stride >= columns and problem.m <= _MOST_MAPPED_ROWS
+    return overhang if fits and fills and config.block_m >= _FEWEST_MAPPED_TOKENS else 0
+
+
+def _tensor_maps(problem: Problem, spec: KernelSpec, x: Operand) -> dict[str, TensorMap | None]:
+    """One for each slab, where TMA copies x."""
+    maps: dict[str, TensorMap | None] = dict.fromkeys(_MAP_PARAMETERS)
+    if spec.overhang:
+        slabs = (1 << power for power in range(spec.block_m.bit_length(), 0, -1) if spec.block_m >> power & 1)
+        for name, tokens in zip(maps, slabs, strict=False):
+            maps[name] = TensorMap(
+                pointer=Pointer(x.name),
+                rows=problem.m,
+                columns=spec.x_columns,
+                row_stride=x.addressing.row_stride,
+                box=(tokens, spec.block_k),
+                layout=shared_x(8 * x.dtype.itemsize),
+            )
+    return maps
 
 
 def _part(config: Config, planes: int) -> int:
@@ -104,10 +143,11 @@ def _part(config: Config, planes: int) -> int:
     return 16 if config.route == "bf16" and (config.block_m >= _WIDE_TILE or planes > 1) else 32
 
 
-def _constants(problem: Problem, config: Config, span: int, x_columns: int, repairs: bool) -> _Constants:
-    fp8, planes, steps = config.route == "fp8", passes.planes(problem), span // config.block_k
+def _constants(problem: Problem, config: Config, span: int, x: Operand, x_columns: int, repairs: bool) -> _Constants:
+    fp8, planes, steps = config.route in FP8_ROUTES, passes.planes(problem), span // config.block_k
     stages = min(config.stages, 2 * steps)  # twice a tile's steps let the next tile's loads start
     packets = config.block_m <= _MOST_PACKET_TOKENS
+    longest_sum = min(steps, _LONGEST_FAST_SUM // config.block_k) if config.route == "fp8_fast" else steps
     _, group_registers, loader_registers = registers(config)
     return _Constants(
         n=problem.n,
@@ -115,12 +155,15 @@ def _constants(problem: Problem, config: Config, span: int, x_columns: int, repa
         experts=bool(problem.stack and problem.stack.offsets),
         planes=planes,
         x_columns=x_columns,
+        x_unit=(E5M2_SCALE.value if config.route == "fp8" else UNIT_SCALE) * has_row_scales(config, problem),
         w=problem.w.addressing,
         w_scales=problem.w_scales.addressing,
         scale_read=scale_read(problem),
         fp8=fp8,
         fp16=passes.staged_dtype(problem) == torch.float16,
         moderate_scales=bool(problem.weight_info.moderate_scales),
+        promotes=config.route == "fp8",
+        tame_rows=fp8 and bool(problem.weight_info.fits_library),
         block_m=config.block_m,
         quarters=config.route == "mma",
         rows=TILE_ROWS,
@@ -131,14 +174,16 @@ def _constants(problem: Problem, config: Config, span: int, x_columns: int, repa
         band=_BAND_TOKENS // next_power_of_two(config.block_m),
         spans=cdiv(problem.k, span),
         steps=steps,
+        longest_sum=longest_sum,
+        overhang=_overhang(problem, config, x, x_columns),
         stages=stages,
         deferred_release=stages > 3,
         group_registers=group_registers,
         loader_registers=loader_registers,
-        baton=not fp8 and config.groups > 1 and config.block_m >= _WIDE_TILE,
+        baton=config.route != "fp8" and config.groups > 1 and config.block_m >= _WIDE_TILE,
         repairs=repairs,
         packets=packets,
-        slot_bytes=TILE_ROWS * config.block_m * torch.float32.itemsize * (2 if packets else 1),
+        slot_bytes=TILE_ROWS * config.block_m * torch.float32.itemsize * (1 + packets + (longest_sum < steps)),
     )
 
 
@@ -148,19 +193,20 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
     span = passes.span_of(problem, 1, config.block_k)
     first, x, x_columns = _prepare_x(problem, target, config, repairs)
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
-    spec = _constants(problem, config, span, x_columns, repairs)
+    spec = _constants(problem, config, span, x, x_columns, repairs)
     plain = KernelSpec(*spec)
     programs, _, splits, held_waves, work = grid_of(config, problem, target, row_tiles)
-    slot_bytes = plain.slot_bytes + _FLAG_BYTES
+    slot_bytes, has_slots = plain.slot_bytes + _FLAG_BYTES, splits > 1 or plain.longest_sum < plain.steps
     exchange = Buffer(name="exchange", shape=(programs * config.groups, slot_bytes), dtype=torch.uint8)
 
     def main(spans: int, epilogue: Epilogue) -> Launch:
         arguments = dict(
             x=Pointer(x.name),
+            **_tensor_maps(problem, plain, x),
             x_stride=x.addressing.row_stride * x.dtype.itemsize // VECTOR_BYTES,
             # Any bytes stand in for what the kernel will not touch: a call without them compiles nothing new.
-            x_row_scales=Pointer("x_row_scales" if plain.fp8 else "w"),
-            scratch=Pointer(exchange.name if splits > 1 else "w"),
+            x_row_scales=Pointer("x_row_scales" if plain.x_unit else "w"),
+            scratch=Pointer(exchange.name if has_slots else "w"),
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),
             m=problem.m,
@@ -174,7 +220,7 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
         options = {"num_warps": 4, "maxnreg": registers(config)[0], "launch_pdl": True, "enable_fp_fusion": False}
         return Launch(kernel=hopper_kernel, grid=(programs, 1, 1), arguments=arguments, options=options)
 
-    scratch = Plan(buffers=(exchange,) if splits > 1 else ())
+    scratch = Plan(buffers=(exchange,) if has_slots else ())
     return chain(first, listing, scratch, passes.split_k(problem, target, span, main))
 
 

@@ -44,6 +44,7 @@ def narrow_x(problem: Problem, target: Target, for_library: bool = False) -> Pla
         CARRY=passes.carry(problem.x),
         SHARED=for_library and shares_factors(problem),
         BLOCK_K=block,
+        **passes.rotation_arguments(problem.x),
     )
     staged = Buffer(name="staged", shape=(m, padded_k), dtype=torch.float8_e5m2)
     return plan._replace(buffers=(staged, Buffer(name="x_row_scales", shape=(m,), dtype=torch.uint8)))

@@ -53,6 +53,7 @@ def cdna4_kernel(
     x: tl.tuple,
     m: tl.tensor,
     x_scales: tl.tuple,
+    rotation: tl.tuple,
     plane_stride: tl.tensor,
     output: tl.tuple,
     stack: tl.tuple,
@@ -77,7 +78,7 @@ def cdna4_kernel(
         tl.assume(row >= 0)
         w += matrix * LOOP.w.matrix_stride
         w_scales += matrix * LOOP.w_scales.matrix_stride
-    total = multiply(x, x_scales, plane_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP)
+    total = multiply(x, x_scales, rotation, plane_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP)
     rows = row + tl.arange(0, LOOP.block_m)[:, None]
     columns = column + tl.arange(0, LOOP.block_n)[None, :]
     inside = rows < end

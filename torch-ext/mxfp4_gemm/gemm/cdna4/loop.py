@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from ..codec import decode
+from ..rotate import load_matrix, rotated
 from .convert import quantize_tile, quarters
-from .tiles import hidden_one, load_scales, load_weights, load_x
+from .tiles import hidden_one, load_row_scales, load_scales, load_weights, load_x
 
 # Triton 3.6 can move the last scaled MFMAs into the branch of a masked global store. Masked-off lanes then hand them
 # stale scales, and the sums are wrong. An empty assembly statement that uses the sums holds them in place.
@@ -46,6 +47,7 @@ def _holds_values(w: tl.tensor) -> tl.tensor:
 def _main_loop(
     x: tl.tuple,
     x_scales: tl.tuple,
+    rotation: tl.tuple,
     plane_stride: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
@@ -67,6 +69,11 @@ def _main_loop(
     W_SCALES: tl.constexpr = LOOP.w_scales
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     extremes = tl.zeros((BLOCK_N, STEP // 32), tl.uint32)
+    FP8: tl.constexpr = x.pointer.dtype.element_ty == tl.float8e4nv
+    if FP8:
+        a_scales = load_row_scales(x_scales.pointer, row, m, STEP, LOOP)
+    if rotation is not None:
+        matrix = load_matrix(rotation, LOOP.side)
     steps = LOOP.span // STEP
     if LOOP.span == STEP:
         # Only in a loop does Triton issue all loads at once and put the weights straight into the matrix unit's
@@ -75,7 +82,7 @@ def _main_loop(
     for step in tl.range(steps, num_stages=1 if IN_SOFTWARE else None):
         k = start + step * STEP
         a = load_x(x, 0, row, m, k, STEP, LOOP)
-        if x_scales is not None:
+        if x_scales is not None and not FP8:
             pointer, row_stride, column_stride = x_scales
             a_scales = load_scales(pointer, row_stride, column_stride, row, m, k, BLOCK_M, STEP, X_SCALES, LOOP)
         b = load_weights(w, column, k, STEP, LOOP)
@@ -92,9 +99,11 @@ def _main_loop(
                 total = _multiply_floats(remainder, b, b_scales, total, IN_SOFTWARE)
             total = _multiply_floats(a, b, b_scales, total, IN_SOFTWARE)
         else:
+            if rotation is not None:
+                a = rotated(a, matrix)
             if x_scales is None:
                 a, a_scales = quantize_tile(a, LOOP.x_carry, False)
-            total = tl.dot_scaled(a, a_scales, "e2m1", b, b_scales, "e2m1", total)
+            total = tl.dot_scaled(a, a_scales, "e4m3" if FP8 else "e2m1", b, b_scales, "e2m1", total)
     return total, extremes
 
 
@@ -102,6 +111,7 @@ def _main_loop(
 def multiply(
     x: tl.tuple,
     x_scales: tl.tuple,
+    rotation: tl.tuple,
     plane_stride: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
@@ -113,17 +123,19 @@ def multiply(
 ) -> tl.tensor:
     """x[row : row + BLOCK_M] times w[column : column + BLOCK_N] transposed, over `LOOP.span` of K from `start`.
 
-    No row of x from `m` on is read. x is MXFP4 if it comes with scales. With a `plane_stride` it is the sum of
-    two bf16 matrices that far apart, which is how fp16 keeps all its bits.
+    No row of x from `m` on is read. x is MXFP4 if it comes with scales, or e4m3 with one for each row. With a
+    `plane_stride` it is the sum of two bf16 matrices that far apart, which is how fp16 keeps all its bits.
     """
     total, extremes = _main_loop(
-        x, x_scales, plane_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
+        x, x_scales, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
     )
     if LOOP.weight_only:
         # Scales 2 to 252 make normal bf16 numbers of every code. The hardware's decode is trusted with nothing else:
         # a tile that needs another scale is done again in plain arithmetic.
         if tl.max(extremes) > _MOST_TRUSTED_SCALE - _LEAST_TRUSTED_SCALE:
-            total, _ = _main_loop(x, x_scales, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True)
+            total, _ = _main_loop(
+                x, x_scales, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True
+            )
     if _SINKS_MFMA:
         total = tl.inline_asm_elementwise("", "=v,0", [total], tl.float32, is_pure=False, pack=1)
     return total

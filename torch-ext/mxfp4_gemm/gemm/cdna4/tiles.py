@@ -28,7 +28,7 @@ def _rows(first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, GROUP: tl.cons
 @triton.jit
 def _load(pointers: tl.tensor, inside: tl.tensor, LOOP: tl.constexpr, STREAM: tl.constexpr) -> tl.tensor:
     if LOOP.overruns:
-        return tl.load(pointers, mask=inside, other=0, cache_modifier=".cg" if STREAM else "")
+        return tl.load(pointers, mask=inside, other=0.0, cache_modifier=".cg" if STREAM else "")
     else:
         return tl.load(pointers, cache_modifier=".cg" if STREAM else "")
 
@@ -42,6 +42,14 @@ def load_x(
     columns = k // PACKING + tl.arange(0, STEP // PACKING)[None, :]
     pointers = element(x, _rows(first, m, LOOP.block_m, 1), columns) + plane
     return _load(pointers, columns < LOOP.k // PACKING, LOOP, False)
+
+
+@triton.jit
+def load_row_scales(
+    scales: tl.tensor, first: tl.tensor, m: tl.tensor, STEP: tl.constexpr, LOOP: tl.constexpr
+) -> tl.tensor:
+    """W4A8's scales as the matrix instruction takes them, (block_m, STEP / 32): all of a row's blocks have the same."""
+    return tl.load(scales + _rows(first, m, LOOP.block_m, 1)).broadcast_to(LOOP.block_m, STEP // 32)
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 Four threads share a row. Each holds words of eight weights, as (rows, thread, word), with a scale beside every word;
 one word from each makes 32 columns. The order of K is free as long as both operands agree:
 
-- Raw weights: a thread takes whole blocks, and `expand` regroups x to match.
+- Raw weights: a thread takes whole blocks, and a pass regroups x to match (`orders.py`).
 - Prepared weights to 16 bits: a thread takes one word of every block, whose nibbles lie so that x keeps its order.
-- Prepared weights to FP8: whole blocks again, and `fp8.py` regroups x.
+- Prepared weights to FP8: whole blocks again, with another regrouping.
 """
 
 from triton.experimental import gluon

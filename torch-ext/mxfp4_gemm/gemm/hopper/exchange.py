@@ -71,6 +71,24 @@ def hand_over(slabs: gl.tuple, scratch: gl.tensor, GROUP: gl.constexpr, SPEC: gl
 
 
 @gluon.jit
+def _parked(sums: gl.tensor, scratch: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    start = SPEC.slot_bytes // 4 - SPEC.rows * SPEC.block_m
+    return slot_of(scratch, gl.program_id(0), GROUP, SPEC) + start + _places(sums, SPEC)
+
+
+@gluon.jit
+def park(slabs: gl.tuple, scratch: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr) -> None:
+    """Puts sums aside for the same threads, at the end of their slot, which is longer for it."""
+    for slab in gl.static_range(len(slabs)):
+        gl.store(_parked(slabs[slab], scratch, GROUP, SPEC), _flatten(slabs[slab]))
+
+
+@gluon.jit
+def add_parked(slabs: gl.tuple, scratch: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    return [_unflatten(_flatten(sums) + gl.load(_parked(sums, scratch, GROUP, SPEC)), sums) for sums in slabs]
+
+
+@gluon.jit
 def _add_slots(
     sums: gl.tensor, scratch: gl.tensor, first: gl.tensor, GROUP: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:

@@ -6,9 +6,10 @@ The division turns the row scale into E5M2_SCALE. Of x, only what lies 2^26 belo
 import triton
 import triton.language as tl
 
-from ..addresses import element
 from ..codec import NAN_SCALE, block_scale, round_trip
 from ..dependent_launch import begin_pass
+from ..orders import in_order
+from ..rotate import load_row
 
 E5M2_SCALE = tl.constexpr(140)  # the largest scale under which 6 is a finite e5m2
 E5M2_SPAN = tl.constexpr(26)  # binades from there down to the scale under which 0.5 is its smallest normal number
@@ -43,15 +44,16 @@ def look_up(words: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
-def _load(x: tl.tuple, start: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
-    columns = start + tl.arange(0, BLOCK_K).to(tl.int64)
-    values = tl.load(element(x, tl.program_id(0).to(tl.int64), columns), mask=columns < K, other=0.0)
-    return values.to(tl.float32).reshape(1, BLOCK_K // 32, 32)
+def _load(
+    x: tl.tuple, rotation: tl.tuple, start: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tensor:
+    return load_row(x, rotation, tl.program_id(0), start, K, BLOCK_K, SIDE).reshape(1, BLOCK_K // 32, 32)
 
 
 @triton.jit(do_not_specialize=["m"])
 def narrow_x_kernel(
     x: tl.tuple,
+    rotation: tl.tuple,
     out: tl.tensor,
     row_scales: tl.tensor,
     factors: tl.tensor,
@@ -59,6 +61,7 @@ def narrow_x_kernel(
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     CARRY: tl.constexpr,
+    SIDE: tl.constexpr,
     SHARED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -67,11 +70,11 @@ def narrow_x_kernel(
     begin_pass(DEPENDENT)
     if tl.program_id(0) >= m:
         return
-    blocks = _load(x, 0, K, BLOCK_K)
+    blocks = _load(x, rotation, 0, K, BLOCK_K, SIDE)
     scales = block_scale(blocks, CARRY)
     largest, lowest = scales, tl.where(scales == 0, NAN_SCALE, scales)
     for start in range(BLOCK_K, K, BLOCK_K):
-        later = block_scale(_load(x, start, K, BLOCK_K), CARRY)
+        later = block_scale(_load(x, rotation, start, K, BLOCK_K, SIDE), CARRY)
         largest, lowest = tl.maximum(largest, later), tl.minimum(lowest, tl.where(later == 0, NAN_SCALE, later))
     row_scale = tl.minimum(tl.max(largest) + 1 & -2, NAN_SCALE - 1)
     if SHARED:
@@ -84,12 +87,10 @@ def narrow_x_kernel(
     tl.store(row_scales + tl.program_id(0), row_scale.to(tl.uint8))
     for start in range(0, PADDED_K, BLOCK_K):
         if start > 0:
-            blocks = _load(x, start, K, BLOCK_K)
+            blocks = _load(x, rotation, start, K, BLOCK_K, SIDE)
             scales = block_scale(blocks, CARRY)
         lowered = tl.where(scales == NAN_SCALE, NAN_SCALE, tl.maximum(scales - row_scale + E5M2_SCALE, 0))
         values = round_trip(blocks, scales, lowered).to(tl.float8e5)
-        # (run, block, i, word, half), put in the order of `decode.py`'s registers
-        values = values.reshape(BLOCK_K // 128, 4, 4, 4, 2).permute(0, 3, 4, 1, 2)
         columns = start + tl.arange(0, BLOCK_K)
         row = out + tl.program_id(0).to(tl.int64) * PADDED_K
-        tl.store(row + columns, values.reshape(BLOCK_K), mask=columns < PADDED_K)
+        tl.store(row + columns, in_order(values.reshape(BLOCK_K), "fp8"), mask=columns < PADDED_K)

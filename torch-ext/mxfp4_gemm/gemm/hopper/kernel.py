@@ -18,11 +18,33 @@ from ..schedule import listed_tiles
 from . import exchange, layouts, packets, segments
 from .library import ANY_WIDE
 from .loads import load_loop, prefetch
-from .loop import multiply, multiply_in_quarters, pass_baton, take_baton
+from .loop import multiply, multiply_in_quarters, pass_baton, take_baton, zero_sums
 from .records import Deal, Operands, Ring, Segment, Turn
 from .results import finish_slab, load_row_scales, load_x_row_scales
 
 _LOADER_THREADS = gl.constexpr(128)
+
+
+@gluon.jit
+def _multiply_in_pieces(
+    segment: Segment,
+    scratch: gl.tensor,
+    ring: Ring,
+    turn: Turn,
+    row_scales: gl.tensor,
+    GROUP: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> tuple[gl.tuple, Turn]:
+    """W4A8's sums lose more as they grow, and no registers are left to add pieces in. So that is done in scratch."""
+    slabs = [zero_sums(tiles.shape[1], SPEC) for tiles in ring.x]
+    for done in range(0, gl.maximum(segment.steps, 1), SPEC.longest_sum):
+        steps = gl.minimum(segment.steps - done, SPEC.longest_sum)
+        slabs, turn = multiply(ring, turn, segment.k + done * SPEC.block_k, steps, row_scales, GROUP, SPEC)
+        if done > 0:
+            slabs = exchange.add_parked(slabs, scratch, GROUP, SPEC)
+        if done + steps < segment.steps:
+            exchange.park(slabs, scratch, GROUP, SPEC)
+    return slabs, turn
 
 
 @gluon.jit
@@ -39,9 +61,11 @@ def _compute_segment(
     EPILOGUE: gl.constexpr,
 ) -> Turn:
     row_scales = load_row_scales(operands, segment, GROUP, SPEC) if SPEC.fp8 or SPEC.fp16 else 0
-    x_row_scales = [load_x_row_scales(operands, segment, tiles.shape[1], SPEC) if SPEC.fp8 else 0 for tiles in ring.x]
+    x_row_scales = [load_x_row_scales(operands, segment, t.shape[1], SPEC) if SPEC.x_unit else 0 for t in ring.x]
     if SPEC.quarters:
         slabs, turn = multiply_in_quarters(ring, turn, segment.k, segment.steps, row_scales, SPEC)
+    elif SPEC.longest_sum < SPEC.steps:
+        slabs, turn = _multiply_in_pieces(segment, operands.scratch, ring, turn, row_scales, GROUP, SPEC)
     else:
         slabs, turn = multiply(ring, turn, segment.k, segment.steps, row_scales, GROUP, SPEC)
     if segment.closes:
@@ -107,7 +131,7 @@ def _work(
 
 @gluon.jit
 def _allocate_x(X_TYPE: gl.constexpr, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.shared_memory_descriptor:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, X_TYPE.primitive_bitwidth)
+    LAYOUT: gl.constexpr = layouts.shared_x(X_TYPE.primitive_bitwidth)
     return gl.allocate_shared_memory(X_TYPE, [SPEC.stages * SPEC.planes, TOKENS, SPEC.block_k], LAYOUT)
 
 
@@ -128,7 +152,7 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
     filled = gl.allocate_shared_memory(gl.int64, [SPEC.stages, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [SPEC.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(SPEC.stages):
-        mbarrier.init(filled.index(stage), count=_LOADER_THREADS + (SPEC.scale_read == "bytes"))
+        mbarrier.init(filled.index(stage), count=_LOADER_THREADS + (SPEC.overhang > 0) + (SPEC.scale_read == "bytes"))
         mbarrier.init(emptied.index(stage), count=SPEC.groups)
     return Ring(x=x_tiles, w=w_tiles, scales=scale_tiles, filled=filled, emptied=emptied)
 
@@ -136,6 +160,9 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
 @gluon.jit(do_not_specialize=["x_stride", "m", "splits", "held_waves", *Deal._fields])
 def hopper_kernel(
     x: gl.tensor,
+    first_map: gl.tensor,
+    second_map: gl.tensor,
+    third_map: gl.tensor,
     x_stride: gl.tensor,
     x_row_scales: gl.tensor,
     w: gl.tensor,
@@ -163,7 +190,13 @@ def hopper_kernel(
         work = segments.deal(listed_tiles(stack), SPEC.column_tiles, SPEC.steps, gl.num_programs(0), splits, held_waves)
     else:
         work = Deal(row_tiles=row_tiles, waves=waves, sharers=sharers, length=length, longer=longer)
-    operands = Operands(x=x, x_stride=x_stride, x_row_scales=x_row_scales, w=w, w_scales=w_scales, m=m, scratch=scratch)
+    # Triton 3.6 takes no tensor map inside a tuple.
+    maps = () if first_map is None else (first_map,)
+    maps += () if second_map is None else (second_map,)
+    maps += () if third_map is None else (third_map,)
+    operands = Operands(
+        x=x, x_maps=maps, x_stride=x_stride, x_row_scales=x_row_scales, w=w, w_scales=w_scales, m=m, scratch=scratch
+    )
     if segments.count(work, SPEC) > 0:  # memory then works while the warps are set up
         prefetch(operands, segments.segment(0, work, operands, stack, SPEC), SPEC)
     ring = _allocate_ring(x.dtype.element_ty, SPEC)

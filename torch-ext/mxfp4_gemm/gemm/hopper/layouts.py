@@ -80,6 +80,11 @@ def down_rows(vector: int, lanes: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
+def shared_x(bits: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, bits)
+
+
+@gluon.constexpr_function
 def shared_words(rows: int, columns: int, addressing: gl.constexpr) -> gl.SharedLinearLayout:
     """A line of 128 bytes in global memory stays one here, and the matrix instruction's reads share no bank."""
     if addressing.layout == "shuffled":

@@ -1,11 +1,12 @@
 """The loading warps: they copy each step's tiles from global to shared memory, ahead of the multiplying warps.
 
-Whatever lies past the last row or past K is not read, and arrives as zeros.
+Whatever lies past the last row or past K is not read, and arrives as zeros. A tall tile of x comes by the copy engine
+(TMA), which knows only of the whole x: in a stack it reads on into the next matrix's rows, whose results are dropped.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from .. import dependent_launch
 from ..addresses import data_offsets, scale_offsets
@@ -15,8 +16,9 @@ from .loop import next_turn
 from .records import Deal, Operands, Ring, Segment, Turn
 
 _PREFETCH_K = gl.constexpr(512)  # more would delay the first step's own bytes
-# Renamed in Triton 3.8.
+# Both were renamed in Triton 3.8.
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_copy_box = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -51,6 +53,16 @@ def _copy_x(
         inside &= columns // 32 * 32 < SPEC.x_columns - k
     first = x + k + columns + own.to(gl.uint32).to(gl.int64) * stride * VECTOR
     _copy(tile, first + _anew(stride).to(gl.int64) * (later * VECTOR), mask=inside)
+
+
+@gluon.jit
+def _copy_x_by_maps(
+    operands: Operands, ring: Ring, stage: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
+) -> None:
+    mbarrier.expect(ring.filled.index(stage), SPEC.block_m * SPEC.block_k * (1 if SPEC.fp8 else 2))
+    for slab in gl.static_range(len(ring.x)):
+        corner = [row.to(gl.int32) + layouts.slab_start(SPEC.block_m, ring.x[slab].shape[1]), k]
+        _copy_box(operands.x_maps[slab], corner, ring.filled.index(stage), ring.x[slab].index(stage))
 
 
 @gluon.jit
@@ -107,11 +119,13 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
         for step in range(segment.steps):
             k, stage = segment.k + step * SPEC.block_k, turn.stage
             mbarrier.wait(ring.emptied.index(stage), turn.phase)
+            if SPEC.overhang:
+                _copy_x_by_maps(operands, ring, stage, segment.first_m, k, SPEC)
             for group in gl.static_range(SPEC.groups):
                 row = segment.first_n + group * SPEC.rows
                 _copy_weights(ring.w.index(stage * SPEC.groups + group), w, row, k, SPEC)
                 _copy_scales(ring.scales.index(stage * SPEC.groups + group), w_scales, row, k, SPEC)
-            for plane in gl.static_range(SPEC.planes):
+            for plane in gl.static_range(0 if SPEC.overhang else SPEC.planes):
                 for slab in gl.static_range(len(ring.x)):
                     tile = ring.x[slab].index(stage * SPEC.planes + plane)
                     start = layouts.slab_start(SPEC.block_m, tile.shape[0])

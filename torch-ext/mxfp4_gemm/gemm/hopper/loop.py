@@ -17,7 +17,7 @@ from . import layouts, quarters
 from .decode import as_operand, decode, load_scales, load_words
 from .records import Ring, Turn
 
-_FP8_RUN = gl.constexpr(128)  # columns after which the FP8 instructions' sums, which keep few bits, move to fp32
+_FP8_RUN = gl.constexpr(128)  # columns after which W4A4 moves the FP8 instructions' sums, which keep few bits, to fp32
 _PARTS_IN_FLIGHT = gl.constexpr(2)  # waiting for the earlier ones frees their registers
 _FIRST_BATON = gl.constexpr(8)  # a hardware barrier's number, above those that Triton uses
 
@@ -60,7 +60,7 @@ def _release_previous(ring: Ring, turn: Turn, wanted: gl.tensor, SPEC: gl.conste
 
 
 @gluon.jit
-def _zeros(TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+def zero_sums(TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     return gl.zeros([SPEC.rows, TOKENS], gl.float32, layouts.sums(TOKENS, SPEC.fp8))
 
 
@@ -108,9 +108,9 @@ def multiply(
 ) -> tuple[gl.tuple, Turn]:
     """Each part of the weights is decoded while the tensor cores multiply the part before it."""
     PARTS: gl.constexpr = SPEC.block_k // SPEC.part
-    RUN: gl.constexpr = _FP8_RUN // SPEC.part if SPEC.fp8 else PARTS
+    RUN: gl.constexpr = _FP8_RUN // SPEC.part if SPEC.promotes else PARTS
     SLABS: gl.constexpr = len(ring.x)
-    zeros = [_zeros(tiles.shape[1], SPEC) for tiles in ring.x]
+    zeros = [zero_sums(tiles.shape[1], SPEC) for tiles in ring.x]
     totals = zeros
     words, scales = _receive(ring, turn, k, row_scales, GROUP, SPEC)
     weights = decode(words, scales, 0, SPEC)
@@ -124,12 +124,12 @@ def multiply(
         for part in gl.static_range(PARTS):
             if part % RUN == 0:
                 take_baton(GROUP, SPEC)
-                pending, kept = _as_pending((zeros[0],) if SPEC.fp8 else totals), ()
+                pending, kept = _as_pending((zeros[0],) if SPEC.promotes else totals), ()
             started = ()
             for slab in gl.static_range(len(pending)):
                 started += (
                     _start_product(
-                        weights, ring.x[slab], turn, pending[slab], part, not SPEC.fp8 or part % RUN > 0, SPEC
+                        weights, ring.x[slab], turn, pending[slab], part, not SPEC.promotes or part % RUN > 0, SPEC
                     ),
                 )
             pending, kept = started, kept + (weights,)
@@ -137,14 +137,14 @@ def multiply(
                 pass_baton(GROUP, SPEC)
             if SPEC.deferred_release and part == 0:
                 _release_previous(ring, turn, step > 0, SPEC)
-            if SPEC.fp8 and SLABS > 1 and part % RUN == RUN - 1:
+            if SPEC.promotes and SLABS > 1 and part % RUN == RUN - 1:
                 # A run needs registers beside the totals, so FP8's second slab has a run of its own.
                 totals = (totals[0] + _wait(pending, 0)[0], totals[1])
                 second = hopper.warpgroup_mma_init(zeros[1])
                 for back in gl.static_range(RUN):
                     second = _start_product(kept[back], ring.x[1], turn, second, part + 1 - RUN + back, back > 0, SPEC)
                 pending = (second,)
-            if part >= (PARTS - 1 if SPEC.fp8 else _PARTS_IN_FLIGHT):
+            if part >= (PARTS - 1 if SPEC.promotes else _PARTS_IN_FLIGHT):
                 pending = _as_pending(_wait(pending, _PARTS_IN_FLIGHT * SPEC.planes * len(pending)))
             if part == PARTS - 1 and SPEC.steps > 1:
                 words, scales = _receive(ring, coming, k + (step + more) * SPEC.block_k, row_scales, GROUP, SPEC)
@@ -152,7 +152,7 @@ def multiply(
             if part % RUN == RUN - 1:
                 # Nothing stays in flight across the loop's edge: there ptxas has read sums before waiting for them.
                 sums = _wait(pending, 0)
-                if not SPEC.fp8:
+                if not SPEC.promotes:
                     totals = sums
                 elif SLABS > 1:
                     totals = (totals[0], totals[1] + sums[0])

@@ -8,7 +8,8 @@ class Operands(NamedTuple):
 
     x: Any
     x_stride: Any  # in vectors of 16 bytes
-    x_row_scales: Any  # of FP8
+    x_maps: Any  # a tensor map for each slab if TMA copies x, and otherwise none
+    x_row_scales: Any  # where x's pass leaves any
     w: Any
     w_scales: Any
     m: Any
@@ -46,6 +47,7 @@ class Segment(NamedTuple):
     matrix: Any
     first_m: Any
     height: Any  # the rows of x that exist
+    skipped: Any  # the first of them, which belong to the tile before
     first_n: Any
     k: Any  # its first column
     steps: Any

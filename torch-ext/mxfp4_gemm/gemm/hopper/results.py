@@ -4,14 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..addresses import row_scale_offsets
-from ..codec import UNIT_SCALE
 from ..epilogue import finish
 from ..schedule import rows_of_y
 from . import layouts
 from .decode import BF16_HEADROOM, FP16_SCALE
-from .fp8 import E5M2_SCALE
+from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
+
+_SAFE_EXPONENT = gl.constexpr(76)  # FP8's sums lie within 2^-30 and 2^50
 
 
 @gluon.jit
@@ -25,9 +26,9 @@ def load_row_scales(operands: Operands, segment: Segment, GROUP: gl.constexpr, S
 
 
 @gluon.jit
-def _root(row_scale: gl.tensor, NEW_SCALE: gl.constexpr) -> gl.tensor:
-    """The square root of the power of two that turned a row scale into NEW_SCALE. Both are even."""
-    return (row_scale.to(gl.int32) + (2 * UNIT_SCALE - NEW_SCALE) << 22).to(gl.float32, bitcast=True)
+def _along(exponents: gl.tensor, AXIS: gl.constexpr, RESULTS: gl.constexpr) -> gl.tensor:
+    """Their powers of two, as a factor for each token (AXIS 0) or each row of the weights (AXIS 1)."""
+    return gl.convert_layout(power_of_two(exponents), gl.SliceLayout(1 - AXIS, RESULTS)).expand_dims(1 - AXIS)
 
 
 @gluon.jit
@@ -57,15 +58,20 @@ def finish_slab(
     # A thread's tokens differ by constants. Said so, each address takes one instruction.
     own, later = tokens % 8 // 2 * 2, layouts.slab_start(SPEC.block_m, sums.shape[1]) + tokens // 8 * 8 + tokens % 2
     present, rows = later < segment.height - own, segment.first_m + own + later.to(gl.int64)
+    if SPEC.overhang:
+        present &= later >= segment.skipped - own
     columns = segment.first_n + GROUP * SPEC.rows + features
     if SPEC.fp8 or SPEC.fp16:
-        root = _root(row_scales, E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
-        root = gl.convert_layout(root, gl.SliceLayout(0, RESULTS))[None, :]
-        if SPEC.fp8:
-            root = root * gl.convert_layout(_root(x_row_scales, E5M2_SCALE), gl.SliceLayout(1, RESULTS))[:, None]
-        total = total * root * root  # in two halves, because the whole factor may lie outside fp32's range
+        # Of the weights' factor, what would take a sum out of fp32's range waits until x's has been applied.
+        exponents = row_scales - (E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
+        early = gl.minimum(gl.maximum(exponents, -_SAFE_EXPONENT), _SAFE_EXPONENT) if SPEC.fp8 else exponents
+        total *= _along(early, 1, RESULTS)
     elif SPEC.moderate_scales:
         total *= 1 << BF16_HEADROOM
+    if SPEC.x_unit:
+        total *= _along(x_row_scales.to(gl.int32) - SPEC.x_unit, 0, RESULTS)
+    if SPEC.fp8 and not SPEC.tame_rows:
+        total *= _along(exponents - early, 1, RESULTS)
     if SPEC.spans > 1:
         rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
     rows, inside = rows_of_y(rows, segment.matrix, operands.m, stack), present & (columns < SPEC.n)

@@ -75,6 +75,10 @@ def segment(index: gl.tensor, work: Deal, operands: Operands, stack: gl.tuple, S
     if work.row_tiles > 1:  # a division would delay the first loads of the calls that are shortest
         tile_m, tile_n = banded_tile(tile, work.row_tiles, SPEC.column_tiles, SPEC.band)
     matrix, first_m, last = locate(tile_m.to(gl.int64), operands.m, stack, SPEC.block_m)
+    skipped = gl.to_tensor(0)
+    if SPEC.overhang:  # TMA is slow to fill rows with zeros, so x's last tile moves up
+        skipped = gl.minimum(gl.maximum(first_m + (SPEC.block_m - SPEC.overhang) - operands.m, 0), first_m).to(gl.int32)
+        first_m -= skipped
     first_n = tile_n.to(gl.uint32).to(gl.int64) * (SPEC.groups * SPEC.rows)
     if SPEC.repairs:
         steps = gl.where(_has_wide_rows(operands, first_n, SPEC), steps, 0)
@@ -82,6 +86,7 @@ def segment(index: gl.tensor, work: Deal, operands: Operands, stack: gl.tuple, S
         matrix=matrix,
         first_m=first_m,
         height=gl.minimum(last - first_m, SPEC.block_m).to(gl.int32),
+        skipped=skipped,
         first_n=first_n,
         k=k,
         steps=steps,

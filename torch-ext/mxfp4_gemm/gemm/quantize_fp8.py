@@ -1,0 +1,79 @@
+"""W4A8's pass over x, which gives the values of `formats/fp8.py`: as e4m3, or as bf16 for the 16-bit main loops.
+
+Either way, `row_scales` gets the E8M0 byte that each row's sums must still be multiplied by.
+"""
+
+import triton
+import triton.language as tl
+
+from .codec import FP32_INFINITY, NAN_SCALE, UNIT_SCALE, scale_value
+from .dependent_launch import begin_pass
+from .orders import in_order
+from .rotate import load_row
+
+# As in `formats/fp8.py`.
+_CARRY, _LARGEST_EXPONENT, _MOST_FOLDED_SCALE = tl.constexpr(0x1FFFFF), tl.constexpr(8), tl.constexpr(246)
+_LEAST_NORMAL = tl.constexpr(127 - 6 << 23)  # e4m3's, as the bits of an fp32
+# From a power of two's bits to those of 1.5 times the one whose last place is e4m3's spacing above it.
+_TO_MAGIC = tl.constexpr((23 - 3 << 23) + (1 << 22))
+_MOST_UNROLLED = tl.constexpr(4)
+
+
+@triton.jit
+def _magnitudes(values: tl.tensor) -> tl.tensor:
+    """As integers, which keep their order and have NaN as the largest."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _round(values: tl.tensor) -> tl.tensor:
+    """To e4m3's values, by an addition that drops the lower bits. Not every GPU can convert to that type."""
+    power = tl.maximum(values.to(tl.int32, bitcast=True) & FP32_INFINITY, _LEAST_NORMAL)
+    magic = (power + _TO_MAGIC).to(tl.float32, bitcast=True)
+    return values + magic - magic
+
+
+@triton.jit(do_not_specialize=["m"])
+def quantize_fp8_kernel(
+    x: tl.tuple,
+    rotation: tl.tuple,
+    out: tl.tensor,
+    row_scales: tl.tensor,
+    m: tl.tensor,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    SIDE: tl.constexpr,
+    ORDER: tl.constexpr,
+    SHARERS: tl.constexpr,
+    SCAN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """SHARERS programs take a row. Each reads all of it, SCAN columns at a time, and then writes its own tiles."""
+    row, first = tl.program_id(0) // SHARERS, (tl.program_id(0) % SHARERS).to(tl.int64) * BLOCK_K
+    begin_pass(DEPENDENT)
+    if row >= m:
+        return
+    values = load_row(x, rotation, row, first, K, BLOCK_K, SIDE)
+    if BLOCK_K >= K:
+        largest = _magnitudes(values)
+    else:
+        largest = tl.zeros((SCAN,), tl.int32)
+        for start in tl.range(0, K, SCAN, loop_unroll_factor=min((K + SCAN - 1) // SCAN, _MOST_UNROLLED)):
+            largest = tl.maximum(largest, _magnitudes(load_row(x, rotation, row, start, K, SCAN, SIDE)))
+    top = tl.max(largest)
+    scale = tl.maximum((tl.minimum(top, FP32_INFINITY) + _CARRY >> 23) - _LARGEST_EXPONENT, 0)
+    inverse = scale_value(tl.where(top < FP32_INFINITY, 2 * UNIT_SCALE - scale, NAN_SCALE))
+    folded = tl.minimum(scale, _MOST_FOLDED_SCALE) if out.dtype.element_ty == tl.bfloat16 else UNIT_SCALE
+    left = tl.where(top < FP32_INFINITY, scale - folded + UNIT_SCALE, NAN_SCALE)
+    tl.store(row_scales + row, left.to(tl.uint8), mask=first == 0)
+    for offset in range(0, PADDED_K, SHARERS * BLOCK_K):
+        begin = first + offset
+        if offset > 0:
+            values = load_row(x, rotation, row, begin, K, BLOCK_K, SIDE)
+        rounded = values * inverse
+        if out.dtype.element_ty == tl.bfloat16:
+            rounded = _round(rounded) * scale_value(folded)
+        columns = begin + tl.arange(0, BLOCK_K)
+        tile = in_order(rounded.to(out.dtype.element_ty), ORDER)
+        tl.store(out + row.to(tl.int64) * PADDED_K + columns, tile, mask=columns < PADDED_K)

@@ -1,0 +1,109 @@
+"""Rotations: each run of SIDE columns of x times a (SIDE, SIDE) matrix, summed in fp32 and rounded once to x's type.
+
+Whatever quantises x rotates the tiles that it loads, where SIDE is a power of two. `rotate_kernel` serves all other
+cases. `rotation` is a `spec.plan.Strided`.
+"""
+
+import triton
+import triton.language as tl
+
+from .addresses import element
+from .dependent_launch import begin_pass
+
+_FP16_OVERFLOW = tl.constexpr(65520.0)  # the least that rounds to infinity
+
+
+@triton.jit
+def _pieces(values: tl.tensor) -> tl.tuple:
+    """bf16 tensors that add up to `values`, the largest first. Tensor cores multiply them exactly."""
+    if values.dtype == tl.bfloat16:
+        return (values,)
+    else:
+        pieces, rest = (), values.to(tl.float32)
+        for _ in tl.static_range(2 if values.dtype == tl.float16 else 3):
+            bits = rest.to(tl.int32, bitcast=True)
+            pieces += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)  # type: ignore[assignment]
+            rest -= (bits & -0x10000).to(tl.float32, bitcast=True)
+        return pieces
+
+
+@triton.jit
+def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    if left.dtype == right.dtype:
+        total = tl.dot(left, right, total)
+    else:
+        lefts, rights = _pieces(left), _pieces(right)
+        for second in tl.static_range(len(rights) - 1, -1, -1):
+            for first in tl.static_range(len(lefts) - 1, -1, -1):
+                total = tl.dot(lefts[first], rights[second], total)
+    return total
+
+
+@triton.jit
+def load_matrix(rotation: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    places = tl.arange(0, SIDE)
+    return tl.load(element(rotation, places[:, None], places[None, :]), eviction_policy="evict_last")
+
+
+@triton.jit
+def rotated(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """The tile's rows are whole runs."""
+    SIDE: tl.constexpr = matrix.shape[0]
+    RUNS: tl.constexpr = tile.numel // SIDE
+    total = _add_product(tl.zeros((RUNS, SIDE), tl.float32), tile.reshape(RUNS, SIDE), matrix)
+    if tile.dtype == tl.float16:  # on gfx950, a kernel that converts to FP8 would clamp these instead
+        total = tl.where(tl.abs(total) >= _FP16_OVERFLOW, total * float("inf"), total)
+    return total.to(tile.dtype).reshape(tile.shape)
+
+
+@triton.jit
+def load_rotated(pointers: tl.tensor, inside: tl.tensor, rotation: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    """A tile of x, with zeros outside it. The matrix is asked for first, so that both loads are under way at once."""
+    if rotation is None:
+        return tl.load(pointers, mask=inside, other=0.0)
+    else:
+        matrix = load_matrix(rotation, SIDE)
+        return rotated(tl.load(pointers, mask=inside, other=0.0), matrix)
+
+
+@triton.jit
+def load_row(
+    x: tl.tuple,
+    rotation: tl.tuple,
+    row: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> tl.tensor:
+    """WIDTH columns of one row of x, rotated, in fp32. Past K they are zeros."""
+    columns = start + tl.arange(0, WIDTH).to(tl.int64)
+    return load_rotated(element(x, row.to(tl.int64), columns), columns < K, rotation, SIDE).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["m"])
+def rotate_kernel(
+    x: tl.tuple,
+    rotation: tl.tuple,
+    out: tl.tensor,
+    m: tl.tensor,
+    K: tl.constexpr,
+    SIDE: tl.constexpr,
+    RUNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One program writes BLOCK columns of each of RUNS runs, to the dense `out`."""
+    TILES: tl.constexpr = (SIDE + BLOCK - 1) // BLOCK
+    runs = ((tl.program_id(0) // TILES).to(tl.int64) * RUNS + tl.arange(0, RUNS))[:, None]
+    rows, first = runs // (K // SIDE), runs % (K // SIDE) * SIDE
+    columns = ((tl.program_id(0) % TILES).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    total = tl.zeros((RUNS, BLOCK), tl.float32)
+    begin_pass(DEPENDENT)
+    for step in tl.range(TILES, num_stages=1):  # more stages would not fit MI300's shared memory
+        inner = step * BLOCK + tl.arange(0, BLOCK).to(tl.int64)
+        across, down = inner[None, :], inner[:, None]
+        values = tl.load(element(x, rows, first + across), mask=(rows < m) & (across < SIDE), other=0.0)
+        matrix = tl.load(element(rotation, down, columns), mask=(down < SIDE) & (columns < SIDE), other=0.0)
+        total = _add_product(total, values, matrix)
+    tl.store(out + runs * SIDE + columns, total.to(out.dtype.element_ty), mask=(rows < m) & (columns < SIDE))
