@@ -1,6 +1,6 @@
 """Hopper's heuristic: it estimates the time of each tile and each way to deal it, and takes the least.
 
-Times are in microseconds. The constants are a least-squares fit to 1,700 timings of ten layers on an H100 80GB HBM3,
+Times are in microseconds. The constants are a least-squares fit to 2,600 timings of six layers on an H100 80GB HBM3,
 with a cold cache and a plain kernel before each call.
 """
 
@@ -29,60 +29,61 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile("mma",    8, 512, 1, (3, 2), 1.21, 0.97),
-    Tile("mma",   16, 512, 1, (3, 2), 1.40, 1.20),
-    Tile("bf16",  16, 512, 1, (3, 3), 1.66, 1.32),
-    Tile("bf16",  16, 256, 1, (4,),   1.70, 1.70),
-    Tile("bf16", 128, 256, 1, (3,),   3.30, 3.30),
-    Tile("bf16",  32, 256, 1, (4, 4), 1.87, 1.45),
-    Tile("bf16",  48, 256, 1, (4, 3), 2.47, 1.89),
-    Tile("bf16",  64, 256, 1, (4,),   2.26, 2.26),
-    Tile("bf16",  64, 256, 2, (4,),   3.73, 3.73),
-    Tile("bf16",  96, 128, 1, (5, 3), 3.36, 2.71),
-    Tile("bf16",  96, 256, 2, (3,),   4.74, 4.74),
-    Tile("bf16", 128, 128, 2, (5,),   5.56, 5.56),
-    Tile("bf16", 160, 128, 2, (4,),   6.62, 6.62),
-    Tile("bf16", 192, 128, 2, (4,),   7.64, 7.64),
-    Tile("bf16", 224, 128, 2, (3,),   8.78, 8.78),
-    Tile("bf16", 256, 128, 2, (3,),   9.87, 9.87),
-    Tile("fp8",   32, 256, 1, (4, 4), 1.60, 1.18),
-    Tile("fp8",   64, 256, 1, (4, 4), 1.73, 1.38),
-    Tile("fp8",   96, 256, 2, (4,),   3.36, 3.36),
-    Tile("fp8",  128, 256, 1, (5,),   2.32, 2.32),
-    Tile("fp8",  128, 256, 2, (4,),   3.93, 3.93),
-    Tile("fp8",  160, 256, 2, (3,),   5.05, 5.05),
-    Tile("fp8",  192, 256, 2, (3,),   5.82, 5.82),
-    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.50, 1.15),
-    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.60, 1.30),
-    Tile("fp8_fast",  64, 256, 2, (4,),   2.40, 2.40),
-    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.90, 1.70),
-    Tile("fp8_fast",  96, 256, 2, (4,),   2.80, 2.80),
-    Tile("fp8_fast", 128, 256, 1, (4,),   1.90, 1.90),
-    Tile("fp8_fast", 128, 256, 2, (4,),   3.20, 3.20),
-    Tile("fp8_fast", 160, 256, 2, (3,),   3.80, 3.80),
-    Tile("fp8_fast", 192, 256, 2, (3,),   4.30, 4.30),
-    Tile("fp8_fast", 224, 256, 2, (3,),   4.80, 4.80),
-    Tile("fp8_fast", 256, 128, 2, (5,),   5.30, 5.30),
+    Tile("mma",        8, 512, 1, (3, 2), 1.21, 0.97),
+    Tile("mma",       16, 512, 1, (3, 2), 1.40, 1.20),
+    Tile("bf16",      16, 512, 1, (3, 3), 1.58, 1.28),
+    Tile("bf16",      16, 256, 1, (4,),   1.70, 1.70),
+    Tile("bf16",      32, 256, 1, (4, 4), 1.89, 1.36),
+    Tile("bf16",      48, 256, 1, (4, 3), 2.56, 1.73),
+    Tile("bf16",      64, 256, 1, (4,),   2.09, 2.09),
+    Tile("bf16",      64, 256, 2, (4,),   3.49, 3.49),
+    Tile("bf16",      96, 128, 1, (5, 3), 3.09, 2.45),
+    Tile("bf16",      96, 256, 2, (3,),   4.44, 4.44),
+    Tile("bf16",     128, 256, 1, (3,),   2.90, 2.90),
+    Tile("bf16",     128, 128, 2, (5,),   5.10, 5.10),
+    Tile("bf16",     160, 128, 2, (4,),   6.07, 6.07),
+    Tile("bf16",     192, 128, 2, (4,),   7.08, 7.08),
+    Tile("bf16",     224, 128, 2, (3,),   8.32, 8.32),
+    Tile("bf16",     256, 128, 2, (3,),   9.28, 9.28),
+    Tile("fp8",       32, 256, 1, (4, 4), 1.56, 1.16),
+    Tile("fp8",       64, 256, 1, (4, 4), 1.69, 1.35),
+    Tile("fp8",       96, 256, 2, (4,),   3.36, 3.36),
+    Tile("fp8",      128, 256, 1, (5,),   2.36, 2.36),
+    Tile("fp8",      128, 256, 2, (4,),   3.81, 3.81),
+    Tile("fp8",      160, 256, 2, (3,),   5.06, 5.06),
+    Tile("fp8",      192, 256, 2, (3,),   5.47, 5.47),
+    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.47, 1.14),
+    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.60, 1.28),
+    Tile("fp8_fast",  64, 256, 2, (4,),   2.51, 2.51),
+    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.93, 1.49),
+    Tile("fp8_fast",  96, 256, 2, (4,),   2.96, 2.96),
+    Tile("fp8_fast", 128, 256, 1, (4,),   1.81, 1.81),
+    Tile("fp8_fast", 128, 256, 2, (4,),   3.18, 3.18),
+    Tile("fp8_fast", 160, 256, 2, (3,),   3.70, 3.70),
+    Tile("fp8_fast", 192, 256, 2, (3,),   4.05, 4.05),
+    Tile("fp8_fast", 224, 256, 2, (3,),   4.64, 4.64),
+    Tile("fp8_fast", 256, 128, 2, (5,),   5.27, 5.27),
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
 _SHORT_K = 512  # which a low tile takes in one step
 
-_LAUNCH, _STORE = 2.5, 0.0049  # the second for each token of each group, as are the others "by size"
+_LAUNCH, _STORE = 1.96, 0.00319  # the second for each token of each group, as are the others "by size"
+_FIRST_STEP = 1.0  # for 1024 of K: nothing overlaps its loads
 _WEIGHTS_PER_MICROSECOND = 3.21e6 * 32 / 17  # out of memory
 _SECOND_MULTIPLY, _SECOND_PLANE = 0.3, 1 / 56  # for 1024 of K: for each group, and by size
 # A busy chip lowers its clock, and more so in a long call.
-_BUSY, _BUSY_AND_LONG, _LONG = 0.11, 0.08, 300
+_BUSY, _BUSY_AND_LONG, _LONG = 0.0957, 0.101, 300
 # Handing sums over: once, and again by size; then for each program that hands over to the same one.
-_EXCHANGE, _EXCHANGE_BY_SIZE, _PARTNER, _PARTNER_BY_SIZE = 0.75, 0.0029, 0.25, 0.0022
+_EXCHANGE, _EXCHANGE_BY_SIZE, _PARTNER, _PARTNER_BY_SIZE = 0.75, 0.00575, 0.25, 0.00234
 # Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
-_STRADDLE, _STRADDLE_BY_SIZE, _L2_MISSES, _L2_BYTES = 0.27, 0.0028, 0.1, 25e6
-_PASS, _PASS_ELEMENT, _PASS_ROW = 1.12, 1.15e-6, 0.097  # over x. The last is for 1024 of FP8's one program for a row
+_STRADDLE, _STRADDLE_BY_SIZE, _L2_MISSES, _L2_BYTES = 0.27, 0.00351, 0.0247, 25e6
+# SMs that read the same part of x at once share the trip to L2. Those of a split don't, which slows narrow tiles most.
+_APART = 0.000434
+_PASS, _PASS_ELEMENT, _PASS_ROW = 0.479, 9.94e-7, 0.121  # over x. The last is for 1024 of FP8's one program for a row
 _LIBRARY, _LIBRARY_PRODUCT, _LIBRARY_WEIGHT, _LIBRARY_X = 10.5, 1.54e-9, 0.44e-6, 0.68e-6
-_LIBRARY_ROWS, _LIBRARY_LAST_WAVE = (
-    128,
-    0.5e-3,
-)  # of cuBLAS's tiles; and for each column, as its last wave is seldom full
+# The height of cuBLAS's tiles, and a time for each column, as its last wave is seldom full.
+_LIBRARY_ROWS, _LIBRARY_LAST_WAVE = 128, 0.5e-3
 _CANDIDATES = 12
 
 
@@ -100,11 +101,12 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
     run = cdiv(left, work.sharers) * thousands * max(alone, sharing * shared)
     loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
     busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
-    time = _LAUNCH + _STORE * size * resident * (work.waves + bool(left))
+    time = _LAUNCH + _FIRST_STEP * thousands + _STORE * size * resident * (work.waves + bool(left))
     if left and (pieces := work.sharers * grid.steps / left) != 1:
         time += (
             _EXCHANGE + _EXCHANGE_BY_SIZE * size * sharing + (_PARTNER + _PARTNER_BY_SIZE * size) * max(pieces - 1, 0)
         )
+        loop += _APART * run * tile.block_m / tile.groups**2
         if not pieces.is_integer():
             time += _STRADDLE + _STRADDLE_BY_SIZE * size * sharing
             loop += _L2_MISSES * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)

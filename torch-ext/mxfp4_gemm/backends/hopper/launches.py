@@ -29,7 +29,7 @@ _MOST_PACKET_TOKENS = 16  # above this, the packets' extra bytes cost more than 
 _LONGEST_FAST_SUM = 16384  # columns, over which W4A8's error stays below that of rounding its result to bf16
 _REPAIR = Config(route="fp8", block_m=128, block_k=256, groups=2, stages=4)
 _FEWEST_MAPPED_TOKENS, _MOST_MAPPED_ROWS = 64, 2**30  # TMA gains nothing on lower tiles, and counts rows in 32 bits
-_TOKENS_PER_OVERHANG, _LEAST_OVERHANG = 8, 16  # the first counts each group's tokens
+_TOKENS_PER_OVERHANG, _CLASS_ROWS = 4, 16  # M may lie as far below its size class's end as the second
 _MAP_PARAMETERS = ("first_map", "second_map", "third_map")
 _MOST_ROUNDED_ELEMENTS = 1 << 27  # of an x whose scratch may be sized for its whole size class
 
@@ -70,7 +70,7 @@ class KernelSpec(NamedTuple):
     packets: bool  # sums are handed over by `packets.py`, and not by `exchange.py`
     slot_bytes: int  # of scratch, for one group's sums
     # The pipeline:
-    overhang: int  # the most rows that a tile may have past x's end if TMA copies x, and otherwise 0
+    overhang: int  # if TMA copies x, the rows that a tile keeps past x's end when it moves up. Otherwise 0
     stages: int
     deferred_release: bool  # a stage is handed back once the next step's first matrix instruction is under way
     group_registers: int
@@ -113,8 +113,10 @@ def _prepare_x(problem: Problem, target: Target, config: Config, by_library: boo
 
 def _overhang(problem: Problem, config: Config, x: Operand, columns: int) -> int:
     """See `KernelSpec`. TMA takes about four times as long over a row past x's end as over a real one."""
-    overhang = max(config.block_m * config.groups // _TOKENS_PER_OVERHANG, _LEAST_OVERHANG)
-    fills = size_class(problem.m) - _LEAST_OVERHANG >= config.block_m - overhang  # whichever M of its class this is
+    overhang = (
+        config.block_m // _TOKENS_PER_OVERHANG if config.groups > 1 else 1
+    )  # one group leaves it no time to spare
+    fills = size_class(problem.m) >= config.block_m - max(overhang - _CLASS_ROWS, 0)
     fits = passes.planes(problem) == 1 and x.addressing.row_stride >= columns and problem.m <= _MOST_MAPPED_ROWS
     return overhang if fits and fills and config.block_m >= _FEWEST_MAPPED_TOKENS else 0
 
