@@ -80,7 +80,7 @@ def check(backend, mode, layout, x, data, scales, dropped=0, **options):
     """Makes the call on a backend, compares it with the oracle and returns the result."""
     y = multiply(mode, layout, x, data, scales, device=backend.device, **options)
     expected, magnitude = oracle.product(x, data, scales, QUANTIZE_INPUT[mode])
-    oracle.assert_close(y[: len(x)], expected, magnitude, dropped)
+    oracle.assert_close(y[: len(x)], *oracle.allowed(expected, magnitude, QUANTIZE_INPUT[mode], backend.name), dropped)
     if y.dtype == torch.float32 and not (backend.name == "hopper" and layout == "prepared" and QUANTIZE_INPUT[mode]):
         # Far inside the contract's bound, so that one wrong product of thousands can't hide. FP8 needs the bound.
         assert ((y[: len(x)].cpu() - expected).abs() <= 2.0**-18 * magnitude + 2.0**-149)[expected.isfinite()].all()

@@ -1,6 +1,7 @@
 """What every backend must do with x: W4A8, W4A4's roundings and rotations.
 
 A check takes `run(x, data, scales, **options)`, which calls `matmul` on a backend and returns the result on the CPU.
+`run.backend` is that backend's name.
 """
 
 import pytest
@@ -21,7 +22,7 @@ def agrees(run, x, data, scales, quantize_input, **options):
     y = run(x, data, scales, quantize_input=quantize_input, dtype=torch.float32, **options)
     chosen = {name: options[name] for name in ("input_rounding", "rotation") if name in options}
     expected, magnitude = oracle.product(x, data, scales, quantize_input, **chosen)
-    oracle.assert_close(y, expected, magnitude)
+    oracle.assert_close(y, *oracle.allowed(expected, magnitude, quantize_input, run.backend))
     return y, expected
 
 

@@ -91,6 +91,11 @@ def product(x, data, scales, quantize_input, input_rounding="even", rotation=Non
     return left @ right.T, left.abs() @ right.abs().T
 
 
+def allowed(expected, magnitude, quantize_input, backend):
+    """`product`'s pair, loosened where W4A8's sums stay in Hopper's FP8 tensor cores."""
+    return expected, magnitude * (16 if (quantize_input, backend) == ("fp8", "hopper") else 1)
+
+
 def small_products(x, data, scales):
     """For W4A4, the summed magnitudes of the products that are over 2^13 below the largest in their run of 128."""
     runs = zip(dequantize(*quantize(x)).split(128, 1), dequantize(data, scales).split(128, 1), strict=True)
@@ -127,9 +132,44 @@ def finish(expected, magnitude, bias=None, activation=None):
     return (ACTIVATIONS[activation](expected), 1.2 * magnitude) if activation else (expected, magnitude)
 
 
+def gated(gate, up, activation="silu", alpha=1.0, beta=0.0, limit=None):
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * torch.sigmoid(alpha * gate) if activation == "silu" else ACTIVATIONS[activation](gate)) * (up + beta)
+
+
+def experts(
+    x, ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, interleaved=False, expert_map=None,
+    quantize_input=False, input_rounding="even", batch_invariant=False, dtype=None, **gate,
+):  # fmt: skip
+    """A layer of experts, one expert at a time. Autograd gives its gradients, straight through each rounding.
+
+    With float64 leaves, `dtype` is the one that x has in the layer.
+    """
+    dtype, total = dtype or x.dtype, torch.zeros(x.shape, dtype=torch.float64)
+    mapping = None if expert_map is None else dict(enumerate(expert_map.tolist()))
+    chosen = torch.tensor([each if mapping is None else mapping.get(each, -1) for each in ids.flatten().tolist()])
+
+    def project(rows, weight, bias, expert):
+        rounded = rows.detach().to(dtype)
+        if quantize_input:
+            rounded = to_fp8(rounded) if quantize_input == "fp8" else dequantize(*quantize(rounded, input_rounding))
+        sums = (rounded.double() + (rows - rows.detach())) @ dequantize(weight[0][expert], weight[1][expert]).T
+        return sums if bias is None else sums + bias[expert].double()
+
+    for expert in set(chosen.tolist()) & set(range(len(down[0]))):
+        tokens, picks = (chosen.view(ids.shape) == expert).nonzero().T
+        both = project(x.double()[tokens], gate_up, gate_up_bias, expert)
+        hidden = gated(*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)), **gate)
+        total = total.index_add(
+            0, tokens, project(hidden, down, down_bias, expert) * weights.double()[tokens, picks, None]
+        )
+    return total
+
+
 def grouped_product(x, data, scales, ends, quantize_input, bias=None, activation=None, input_rounding="even"):
     """`product` of each expert's rows, finished, with zeros past the last of `ends`."""
-    expected, magnitude = torch.zeros(2, len(x), data.shape[1], dtype=torch.float64)
+    expected, magnitude = (torch.zeros(len(x), data.shape[1], dtype=torch.float64) for _ in range(2))
     for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         pair = product(x[start:end], data[expert], scales[expert], quantize_input, input_rounding)
         expected[start:end], magnitude[start:end] = finish(*pair, None if bias is None else bias[expert], activation)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calls
+import expert_layers
 import mxfp4_gemm
 from backend_fixtures import plan_of
 
@@ -20,6 +21,7 @@ import offline
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import hopper, tuning
 from mxfp4_gemm.backends.hopper.heuristic import TILES
+from mxfp4_gemm.runtime import launch
 
 SMALL_SHAPES = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
 MATRIX_INSTRUCTIONS = {
@@ -70,6 +72,31 @@ def test_the_widest_rotation_of_each_product_compiles(arch, quantize_input):
     x, data, scales = calls.ones(300, 144, 8320, torch.float16)
     options = {"quantize_input": quantize_input, "rotation": torch.eye(128)}
     assembly(arch, lambda: mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), **options))
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_90", "sm_100"])
+def test_a_layer_of_experts_and_its_gradient_compile(arch):
+    arguments = expert_layers.layer(quantize_input="fp8")
+    x, ids, weights = expert_layers.routed(arguments, 300, 2)
+    assembly(arch, lambda: mxfp4_gemm.Experts(**arguments)(x.requires_grad_(), ids, weights).sum().backward())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("arch", ["gfx950", "sm_80", "sm_90"])
+@pytest.mark.parametrize("quantize_input", [False, True, "fp8"])
+def test_a_layers_scratch_is_as_the_docs_say(monkeypatch, arch, quantize_input):
+    hidden, inner, top_k, plans = 2048, 768, 8, []
+    monkeypatch.setattr(launch.Program, "__call__", lambda program, tensors: plans.append(program.plan))
+    with offline.pretend(offline.target_named(arch), None):
+        module = mxfp4_gemm.Experts(**expert_layers.layer(8, hidden, inner, quantize_input=quantize_input))
+        for tokens in 1, 100, 2048, 20480:
+            picks = torch.empty(tokens, top_k)
+            module(torch.empty(tokens, hidden, dtype=torch.bfloat16), picks.long(), picks)
+            staged = bool(quantize_input) * 2 * tokens * (hidden + top_k * inner)
+            scratch = sum(buffer.nbytes for buffer in plans[-1].buffers)
+            assert scratch <= 2.01 * tokens * top_k * (hidden + inner) + staged + 50e6
+    assert scratch <= 10 * sum(buffer.nbytes for buffer in plans[-2].buffers)
+    assert arch != "sm_90" or {len(plan.launches) for plan in plans} == {6 if quantize_input else 4}
 
 
 def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():

@@ -126,17 +126,43 @@ def test_an_id_that_is_no_experts_adds_nothing(place, dtype):
     assert not y[0].any() and error(y[1:], expected[1:]) < 0.004
 
 
-def test_no_tokens_bad_routing_and_backward():
+def test_no_tokens_and_bad_routing():
     experts = first_experts(checkpoint())
     assert experts(*routed(0)).shape == (0, N)
     x, indices, weights = routed()
     with pytest.raises(ValueError, match=r"routing_weights \(8, 4\)"):
         experts(x, indices, weights.repeat(1, 2))
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        experts(x.requires_grad_(), indices, weights).sum().backward()
 
 
-def test_forward_is_two_grouped_products_and_reads_no_value():
+def test_lora_on_the_attention_gets_the_dequantised_models_gradients_and_learns(place):
+    peft, state, twin = library("peft"), checkpoint(), gpt_oss()
+    for key in [key for key in state if key.endswith("router.bias")]:
+        state[key] = torch.tensor([9.0, 0, 0, 9], dtype=torch.bfloat16)  # no rounding then changes the router's choice
+    floats = {key: value for key, value in state.items() if not key.endswith(("_blocks", "_scales"))}
+    twin.load_state_dict(floats | {name: oracle.dequantize(*pair).mT for name, pair in mx.read_weights(state).items()})
+    twin.set_experts_implementation("eager")
+    tokens, trained, models = torch.randint(96, (1, M)), [], []
+    for base in mx.load_quantized(gpt_oss(), state), copy.deepcopy(twin), twin.float():
+        torch.manual_seed(1)
+        options = {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False}
+        models.append(peft.get_peft_model(base, peft.LoraConfig(**options)).to(place))
+        trained.append([parameter for parameter in models[-1].parameters() if parameter.requires_grad])
+
+    def loss(model):
+        return model(tokens.to(place), labels=tokens.to(place)).loss
+
+    ours, rounded, exact = (torch.autograd.grad(loss(model), own) for model, own in zip(models, trained, strict=True))
+    ours, rounded, exact = (torch.cat([each.flatten() for each in found])[None] for found in (ours, rounded, exact))
+    assert error(ours, exact) < 1.5 * error(rounded, exact) < 0.15  # as close as bf16 lets the dequantised model come
+    optimizer, before = torch.optim.AdamW(trained[0], lr=3e-3), loss(models[0]).item()
+    for _ in range(8):
+        loss(models[0]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert loss(models[0]) < 0.95 * before
+
+
+def test_forward_is_one_op_and_reads_no_value():
     calls = []
 
     class Record(TorchDispatchMode):
@@ -147,7 +173,7 @@ def test_forward_is_two_grouped_products_and_reads_no_value():
     experts, inputs = first_experts(checkpoint()).to("meta"), routed(device="meta")  # these have no values to read
     with torch.no_grad(), Record():
         experts(*inputs)
-    assert sum(name.endswith("::grouped_matmul") for name in calls) == 2
+    assert [name.partition("::")[2] for name in calls] == ["experts"]
 
 
 def test_the_model_compiles_whole():

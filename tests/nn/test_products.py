@@ -12,6 +12,7 @@ import inputs
 import mxfp4_gemm as mx
 import oracle
 from model_kit import K, M, assert_same_state, error, library, llama, mlp, needs_gpu
+from mxfp4_gemm import backends
 from test_configs import CONFIGS, built, load_quietly, tensors
 from test_gpt_oss import gpt_oss
 
@@ -23,6 +24,7 @@ BIAS = torch.linspace(-9, 9, len(DATA)).bfloat16()
 
 def assert_right(y, choice, rotation=ROTATION):
     product = oracle.product(X, DATA, SCALES, **{"quantize_input": False} | choice, rotation=rotation)
+    product = oracle.allowed(*product, choice.get("quantize_input"), backends.name_for(y.device))
     oracle.assert_close(y.detach(), *oracle.finish(*product, BIAS))
 
 

@@ -19,6 +19,7 @@ def run(backend):
         assert torch.equal(first.nan_to_num(), again.nan_to_num())  # the second call repeats the first's launches
         return first.cpu()
 
+    matmul.backend = backend.name
     return matmul
 
 
@@ -115,7 +116,7 @@ def test_each_new_m_of_a_size_class_with_a_rotation(backend, quantize_input):
     weight, rotation = mxfp4_gemm.prepare_weight(*backend.put(data, scales)), backend.put(rotation)
     for m in (9, 16, 13, 310, 320, 305):
         y = mxfp4_gemm.matmul(backend.put(x[:m]), weight, quantize_input=quantize_input, rotation=rotation)
-        oracle.assert_close(y, expected[:m], magnitude[:m])
+        oracle.assert_close(y, *oracle.allowed(expected[:m], magnitude[:m], quantize_input, backend.name))
 
 
 @pytest.mark.parametrize("quantize_input", PRODUCTS)
@@ -126,7 +127,9 @@ def test_strides_bias_and_out_with_a_rotation(backend, place, quantize_input):
     out = place(torch.zeros(4, 9, 80, device=backend.device))
     options = {"bias": backend.put(bias), "rotation": place(backend.put(rotation)), "activation": "relu", "out": out}
     mxfp4_gemm.matmul(place(backend.put(x.view(4, 9, -1))), weight, quantize_input=quantize_input, **options)
-    product = oracle.product(x, data, scales, quantize_input, rotation=rotation)
+    product = oracle.allowed(
+        *oracle.product(x, data, scales, quantize_input, rotation=rotation), quantize_input, backend.name
+    )
     oracle.assert_close(out.reshape(36, 80), *oracle.finish(*product, bias, "relu"))
 
 
@@ -155,7 +158,8 @@ def test_odd_shapes_of_experts(backend, options, factor):
     weight = mxfp4_gemm.prepare_weight(*backend.put(data, scales))
     offsets = backend.put(torch.tensor(ends, dtype=torch.int32))
     y = mxfp4_gemm.grouped_matmul(backend.put(x), weight, offsets, bias=backend.put(bias), **options)
-    oracle.assert_close(y, *oracle.grouped_product(x, data, scales, ends, bias=bias, **options))
+    product = oracle.grouped_product(x, data, scales, ends, bias=bias, **options)
+    oracle.assert_close(y, *oracle.allowed(*product, options["quantize_input"], backend.name))
 
 
 @pytest.mark.parametrize("quantize_input", PRODUCTS)
@@ -171,7 +175,8 @@ def test_gradients_pass_through_a_rotation(backend, quantize_input, compiled):
     leaves = [tensor.clone().requires_grad_() for tensor in backend.put(x, rotation)]
     y = (torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else call)(*leaves)
     y.backward(backend.put(upstream))
-    oracle.assert_close(y.detach(), *oracle.product(x, data, scales, quantize_input, rotation=rotation))
+    product = oracle.product(x, data, scales, quantize_input, rotation=rotation)
+    oracle.assert_close(y.detach(), *oracle.allowed(*product, quantize_input, backend.name))
     exact = [tensor.double().requires_grad_() for tensor in (x, rotation)]
     ((exact[0].view(-1, 32) @ exact[1]).view(6, -1) @ oracle.dequantize(data, scales).T).backward(upstream.double())
     for leaf, expected in zip(leaves, exact, strict=True):

@@ -93,3 +93,36 @@ def test_a_batch_as_latent_attention_calls_it(backend):
     expected, magnitude = oracle.grouped_product(x, data, scales, [21, 42, 63, 84], True)
     oracle.assert_close(y[:21].transpose(0, 1).flatten(0, 1), expected / 3, magnitude / 3)
     assert (y[21:] == 7).all()
+
+
+@pytest.mark.parametrize("dtype, activation, zero_scale", [(torch.bfloat16, None, 136), (torch.float16, "silu", 3)])
+@pytest.mark.parametrize("offsets, ends", [calls.ROUTINGS[3], calls.ROUTINGS[5]])
+def test_odd_shapes_of_the_experts_gradients(backend, offsets, ends, dtype, activation, zero_scale):
+    x, data, scales = calls.stack(70, 5, 131, 352, dtype)
+    scales -= 4
+    data[:, 7, :16], scales[:, 7, 0] = 0, zero_scale  # the tiled layout stores the first of these as the NaN scale
+    bias, upstream = torch.linspace(-1, 1, 5 * 131).view(5, 131), calls.operands(70, 1, 160)[0][:, :131].float()
+    weight = mxfp4_gemm.prepare_weight(*backend.put(data, scales))
+    leaves = [tensor.clone().requires_grad_() for tensor in backend.put(x, bias)]
+    options = {"bias": leaves[1], "activation": activation, "dtype": torch.float32}
+    y = mxfp4_gemm.grouped_matmul(leaves[0], weight, backend.put(torch.tensor(offsets, dtype=torch.int32)), **options)
+    exact = [tensor.double().requires_grad_() for tensor in (x, bias)]
+    expected = oracle.grouped_product(exact[0], data, scales, ends, False, exact[1], activation)[0]
+    found = torch.autograd.grad(y, leaves, backend.put(upstream))
+    for ours, theirs in zip(found, torch.autograd.grad(expected, exact, upstream.double()), strict=True):
+        assert ((ours.cpu() - theirs).norm(dim=1) <= oracle.UNIT_ROUNDOFF[dtype] * theirs.norm(dim=1)).all()
+
+
+def test_an_experts_batch_invariant_row_keeps_its_bits(backend):
+    x, data, scales = calls.stack(600, 3, 131, 2080)
+    scales[:, :, ::3] -= 9  # so that sums round, and their order shows
+    weight = mxfp4_gemm.prepare_weight(*backend.put(data, scales))
+
+    def last_row(m):
+        offsets = backend.put(torch.tensor([m // 3, m // 2, m], dtype=torch.int32))
+        return mxfp4_gemm.grouped_matmul(
+            backend.put(x[-m:]), weight, offsets, dtype=torch.float32, batch_invariant=True
+        )[-1:]
+
+    oracle.assert_close(last_row(1), *oracle.product(x[-1:], data[2], scales[2], False))
+    assert all(torch.equal(last_row(m), last_row(1)) for m in (20, 150, 600))

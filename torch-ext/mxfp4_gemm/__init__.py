@@ -1,13 +1,15 @@
 """MXFP4 matrix multiplication for PyTorch: `y = x @ W.T`, with 4-bit weights W.
 
-W4A4 quantises x to MXFP4 first; weight-only uses x as it is. Each function says which it computes.
+Weight-only uses x as it is, W4A8 rounds it to FP8 first, and W4A4 to MXFP4. Each function says which it computes.
 """
 
 from . import layers
 from .nn.checkpoints import from_gguf_blocks, read_weights
 from .nn.convert import quantize_model
+from .nn.experts import Experts
 from .nn.linear import Linear
 from .nn.load import load_quantized
+from .nn.warmup import warmup
 from .ops.aiter import (
     batched_gemm_a16wfp4,
     dynamic_mxfp4_quant,
@@ -26,12 +28,12 @@ from .ops.matmul import matmul
 from .ops.quantize import dequantize, quantize
 from .ops.reduce import splitk_reduce
 from .ops.shuffle import preshuffle
-from .ops.warmup import warmup
 from .ops.weight import Weight, prepare_weight
 
 __version__ = "1.1.0"
 
 __all__ = [
+    "Experts",
     "Linear",
     "Weight",
     "batched_gemm_a16wfp4",

@@ -1,3 +1,3 @@
 """Pickles made with version 1.0 name this module."""
 
-from .nn.experts import GptOssExperts as GptOssExperts
+from .nn.gpt_oss import GptOssExperts as GptOssExperts

@@ -124,6 +124,19 @@ class Lds:
         self._read[at[lanes] + columns] = self.barriers * 32 + self._SEVERAL
         return _runs(self._bytes, size)[at]
 
+    def add(self, workgroup, wave, addresses, values):
+        """Adds words atomically. Waves may do so together, but not beside another kind of access."""
+        at, mine = self._locate(workgroup, wave, addresses, 4)
+        written, adding = _runs(self._written, 4), self.barriers * 32 + self._SEVERAL
+        if (self._by_others(written[at], mine) & (written[at] != adding)).any():
+            raise Race("LDS is added to with no barrier after another wave's write")
+        if self._by_others(_runs(self._read, 4)[at], mine).any():
+            raise Race("LDS is added to with no barrier after another wave's read")
+        np.add.at(self._bytes.view(np.uint32), at // 4, values)
+        shared = self._by_others(written[at], mine).any(1)
+        written[at] = mine
+        written[at[shared | (written[at] != mine).any(1)]] = adding
+
     def write(self, workgroup, wave, addresses, data, by_load=False):
         """Starts a write, and returns the function that completes it."""
         size = data.shape[1]

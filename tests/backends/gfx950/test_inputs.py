@@ -17,6 +17,8 @@ from .device import mi355x
 class Matmul:
     """Keeps the runs of its last call."""
 
+    backend = "cdna4"
+
     def __call__(self, x, data, scales, **options):
         with mi355x() as self.runs:
             return mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), **options)

@@ -143,6 +143,13 @@ def _lds_write(size, unit=0, first_byte=0):
     return Opcode(run, frozenset({"offset0", "offset1"} if unit else {"offset"}))
 
 
+def _lds_add(waves, instruction):
+    address, operand = instruction.operands
+    (addresses,) = _lds_addresses(waves, instruction, address, 0)
+    waves.lds.add(*_owners(waves), addresses, waves.vector(operand)[waves.active])
+    waves.issue("lds", None)
+
+
 def _between_lanes(find_origin):
     """An exchange that passes through the LDS unit, and so needs a wait, but touches no memory."""
 
@@ -202,6 +209,7 @@ for size in (4, 8):
 OPCODES |= {
     "ds_read_b64_tr_b8": _lds_read(8, transposed_item=1),
     "ds_read_b64_tr_b16": _lds_read(8, transposed_item=2),
+    "ds_add_u32": Opcode(_lds_add, frozenset({"offset"})),
     "ds_bpermute_b32": _between_lanes(_addressed_lane),
     "ds_swizzle_b32": _between_lanes(_swizzled_lane),
 }

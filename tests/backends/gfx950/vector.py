@@ -143,6 +143,7 @@ _WORD_OPERATIONS = {
     "v_alignbit_b32": lambda high, low, count: (wide(high) << 32 | low) >> count % 32,
     "v_mul_lo_u32": lambda a, b: a * b,
     "v_perm_b32": _permute_bytes,
+    "v_bcnt_u32_b32": lambda a, b: np.bitwise_count(a) + b,
     "v_mbcnt_lo_u32_b32": lambda a, b: np.bitwise_count(a & _LOWER_LANES) + b,
     "v_mbcnt_hi_u32_b32": lambda a, b: np.bitwise_count(a & _LOWER_LANES >> 32) + b,
 }

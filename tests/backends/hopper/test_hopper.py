@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import calls
+import expert_layers
 import mxfp4_gemm
 import oracle
 from backend_fixtures import plan_of
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
+from mxfp4_gemm.runtime import prepare
 
 pytest.importorskip("triton")
 
@@ -36,6 +38,10 @@ def tile_cases():
             yield config, "w4a8", "prepared", torch.bfloat16, 2592
         if tile.block_m <= 64:
             yield config._replace(block_k=512, resident=1), *main, 480
+
+
+def oracle_for(x, data, scales, quantize_input):
+    return oracle.allowed(*oracle.product(x, data, scales, quantize_input), quantize_input, "hopper")
 
 
 def describe(value):
@@ -74,7 +80,7 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
     mode, target = calls.mode_for(tile.route), backends.target_for(hopper.device)
     n, k, period = 3 * 64 * tile.groups - 9, 17 * tile.block_k - 32, 61
     x, data, scales = calls.operands(period, n, k)
-    expected, magnitude = oracle.product(x, data, scales, calls.QUANTIZE_INPUT[mode])
+    expected, magnitude = oracle_for(x, data, scales, calls.QUANTIZE_INPUT[mode])
     x, weight = hopper.put(x), mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
     wave, kinds = target.units * len(tile.stages) // 3, set()
     deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (7 * wave // 3, 2, 1)
@@ -95,10 +101,28 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
     assert kinds >= {(False, False), (True, False), (True, True)}
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
+def test_every_tile_in_a_layer_of_experts(hopper, monkeypatch, launches, tile):
+    """Gathered and gated, then plain. One expert's last tile is nearly empty, one's nearly full, and one has none."""
+    config = Config(*tile[:4], splits=3, stages=tile.stages[-1], resident=len(tile.stages))
+    monkeypatch.setattr(prepare, "choose_config", lambda problem, target: config)
+    product = calls.QUANTIZE_INPUT[calls.mode_for(tile.route)]
+    arguments = expert_layers.layer(experts=3, hidden=1056, inner=544, quantize_input=product)
+    x, ids, weights = expert_layers.routed(arguments, 2 * tile.block_m + 2, 1)
+    ids[:], ids[1 : 2 * tile.block_m - 1 : 2] = 0, 2
+    y = mxfp4_gemm.Experts(**arguments).to(hopper.device)(*hopper.put(x, ids, weights))
+    prepare.forget()
+    expert_layers.assert_close(y, oracle.experts(x, ids, weights, **arguments), product)
+    for compiled in (compiled for _, compiled in launches if compiled.name == "hopper_kernel"):
+        assert (compiled.metadata.shared + 1024) * config.resident <= 228 << 10
+        assert not hopper_sass.hazards(hopper_sass.disassemble(compiled))
+
+
 @pytest.mark.parametrize("quantize_input", [False, True, "fp8"])
 def test_odd_shapes_at_each_new_m_of_a_size_class(hopper, quantize_input):
     x, data, scales = calls.operands(330, 203, 4128)
-    expected, magnitude = oracle.product(x, data, scales, quantize_input)
+    expected, magnitude = oracle_for(x, data, scales, quantize_input)
     weight = mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
     for m in (16, 9, 13, 33, 48, 41, 320, 289, 300):
         y = mxfp4_gemm.matmul(hopper.put(x[:m]), weight, quantize_input=quantize_input, dtype=torch.float32)
@@ -156,7 +180,7 @@ def test_odd_shapes_by_the_copy_engine_read_nothing_around_x(hopper, force_confi
     x = calls.inset(x) if rows == "inset" else x.as_strided(x.shape, (0 if rows == "repeated" else 64, 1))
     weight, product = mxfp4_gemm.prepare_weight(*hopper.put(data, scales)), calls.QUANTIZE_INPUT[mode]
     y = mxfp4_gemm.matmul(x, weight, quantize_input=product)
-    oracle.assert_close(y, *oracle.product(x.cpu(), data, scales, product))
+    oracle.assert_close(y, *oracle_for(x.cpu(), data, scales, product))
     assert (launches[-1][0].arguments["second_map"] is not None) == (mapped or mode == "w4a8")
 
 

@@ -1,7 +1,8 @@
 """The registry: which backend serves a device. A GPU backend is a module with these names, and no state:
 
     BACKEND                                 a `Backend`: all that shared code may know of it
-    Config                                  a NamedTuple of ints, bools and strings: one way to run a GEMM
+    Config                                  a NamedTuple of ints, bools and strings: one way to run a GEMM, in tiles of
+                                            `block_m` rows
     default_config(problem, target)         the heuristic
     candidates(problem, target)             what the tuner tries
     why_illegal(config, problem, target)    a reason, or None; the tuner, the tables and the hints all go by it

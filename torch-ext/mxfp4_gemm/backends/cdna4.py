@@ -16,7 +16,7 @@ from ..spec import hints
 from ..spec.plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
 from . import Backend, Quantizer, passes
-from .schedule import schedule
+from .schedule import schedule, sources
 
 
 class Config(NamedTuple):
@@ -260,7 +260,7 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     m, n, k = problem.m, problem.n, problem.k
-    first, x = _prepare_x(problem, target, config)
+    first, x = _prepare_x(problem.ungathered, target, config)
     listing, height, stack = schedule(problem, target, config.block_m)
     span = passes.span_of(problem, config.splits, config.block_k)
     loop = Loop(
@@ -295,12 +295,13 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             x_scales=strided(x.scales),
             rotation=strided(rotation),
             stack=stack,
-            plane_stride=m * k if passes.planes(problem) == 2 else None,
+            sources=sources(problem),
+            plane_stride=problem.ungathered.m * k if passes.planes(problem) == 2 else None,
             LOOP=loop,
             ROW_TILES=row_tiles,
             GROUP=config.group,
             WIDE=any(operand.extent >= 2**31 for operand in operands if operand is not None),
-            **passes.epilogue_arguments(epilogue),
+            **passes.epilogue_arguments(epilogue, n),
         )
         options = {
             "num_warps": config.warps,

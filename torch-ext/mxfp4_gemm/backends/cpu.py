@@ -1,6 +1,5 @@
 """The backend in plain torch. It works in chunks, so that its extra memory does not grow with the operands."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -74,7 +73,7 @@ def _rotated(problem: Problem, tensors: Tensors, rows: slice, part: slice) -> to
     runs, matrix = values[:, start : round_up(part.stop, side)], rotation.matrix.view(tensors, side, side)
     result = runs.new_empty(runs.shape)
     for group, columns in itertools.product(_groups_of_rows(problem, len(runs)), _chunks(side, side)):
-        product = _exact_matmul(runs[group].float().reshape(-1, side), matrix[:, columns].float().T)
+        product = exact_matmul(runs[group].float().reshape(-1, side), matrix[:, columns].float().T)
         result[group].view(-1, side)[:, columns] = product
     return result[:, part.start - start : part.stop - start]
 
@@ -114,7 +113,7 @@ def _finish(total: torch.Tensor, epilogue: Epilogue, tensors: Tensors, rows: sli
     part(epilogue.y).copy_(ACTIVATIONS[epilogue.activation](total) if epilogue.activation else total)
 
 
-def _exact_matmul(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def exact_matmul(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """x @ w.T in fp32, whatever autocast and `set_float32_matmul_precision` would make of it."""
     with torch.autocast(x.device.type, enabled=False):
         if torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
@@ -129,12 +128,12 @@ def result_of(problem: Problem) -> str:
 def _products(problem: Problem, x: torch.Tensor, w: torch.Tensor, part: slice) -> Iterator[tuple[int, torch.Tensor]]:
     """Each split that reaches into this part of K, with its share of x @ w.T."""
     if problem.batch_invariant:  # a library's order of summation may depend on the count of rows
-        yield 0, torch.cat([_exact_matmul(row[None].clone(), w) for row in x])
+        yield 0, torch.cat([exact_matmul(row[None].clone(), w) for row in x])
         return
     span = problem.forced_span or problem.k
     for split in range(part.start // span, cdiv(part.stop, span)):
         share = slice(max(split * span - part.start, 0), (split + 1) * span - part.start)
-        yield split, _exact_matmul(x[:, share], w[:, share])
+        yield split, exact_matmul(x[:, share], w[:, share])
 
 
 def _finish_sums(total: torch.Tensor, problem: Problem, tensors: Tensors, rows: slice, columns: slice) -> None:
@@ -167,39 +166,6 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
             if part.stop == k and not keep:
                 total = totals.pop(first) if fp8_scales is None else totals.pop(first) * fp8.unfolded(fp8_scales)
                 _finish_sums(total, problem, tensors, rows, columns)
-
-
-def _experts_of_nothing(problem: Problem, ends: torch.Tensor, tensors: Tensors) -> None:
-    """K or the count of experts is 0. GPUs come here too, so it reads nothing back from the device."""
-    y, bias = tensors["y"].zero_(), tensors["bias"]
-    if bias is not None and len(ends):
-        experts = torch.searchsorted(ends, torch.arange(problem.m, device=y.device), right=True)
-        addends = bias.float()[experts.clamp(max=len(ends) - 1)]
-        activation = problem.epilogue.activation
-        y.copy_(ACTIVATIONS[activation](addends) if activation else addends).masked_fill_(
-            (experts == len(ends))[:, None], 0
-        )
-
-
-def stack_gemm(problem: Problem, tensors: Tensors) -> None:
-    if problem.stack is None or not (problem.m and problem.n):
-        return None
-    (matrices, offsets), bias = problem.stack, tensors.get("bias")
-    x = problem.x.values.view(tensors, problem.m, problem.k)
-    if offsets is None:
-        y = problem.epilogue.y.view(tensors, matrices, problem.m // matrices, problem.n)
-        ends = [(index + 1) * problem.m // matrices for index in range(matrices)]
-    else:
-        y, bounded = tensors["y"], tensors[offsets.name].clamp(0, problem.m).cummax(0).values
-        if not (problem.k and matrices):
-            return _experts_of_nothing(problem, bounded, tensors)
-        ends = bounded.tolist()
-        y[ends[-1] :] = 0
-    for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        own = {"x": x[start:end], "w": tensors["w"][index], "w_scales": tensors["w_scales"][index]}
-        own |= {"y": y[index] if offsets is None else y[start:end], "bias": None if bias is None else bias[index]}
-        gemm(dataclasses.replace(problem, m=end - start, stack=None), tensors | own)
-    return None
 
 
 def quantize(tensors: Tensors, x: Input, m: int, k: int, shuffle: bool) -> None:

@@ -192,15 +192,21 @@ def staged_row_limit(problem: Problem) -> int | None:
     return rows_in(_MOST_PLANE_ELEMENTS, problem.k) if planes(problem) > 1 else None
 
 
-def epilogue_arguments(epilogue: Epilogue) -> dict[str, Any]:
+def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
     """The two kernel arguments that `gemm.epilogue.finish` takes. A factor of one is compiled out."""
-    y, bias, divisor = epilogue.y, epilogue.bias, epilogue.divisor
+    y, bias, divisor, gate = epilogue.y, epilogue.bias, epilogue.divisor, epilogue.gate
     spec = EpilogueSpec(
         divides=divisor is not None,
         scales_sum=epilogue.alpha != 1,
         adds_bias=bias is not None,
         scales_bias=bias is not None and epilogue.beta != 1,
-        activation=epilogue.activation,
+        activation=gate.activation if gate else epilogue.activation,
+        bias_columns=n if bias and not bias.addressing.row_stride else 0,
+        bias_in_halves=epilogue.bias_in_halves,
+        gates=gate is not None,
+        gate_alpha=gate.alpha if gate else 1.0,
+        gate_beta=gate.beta if gate else 0.0,
+        limit=gate and gate.limit,
     )
     output = Output(
         y=strided(y),
@@ -229,7 +235,7 @@ def reduce(target: Target, partials: Operand, splits: int, m: int, n: int, epilo
         SPLITS=splits,
         BLOCK_M=rows,
         BLOCK_N=width,
-        **epilogue_arguments(epilogue),
+        **epilogue_arguments(epilogue, n),
     )
 
 
@@ -248,6 +254,10 @@ def split_k(problem: Problem, target: Target, span: int, main: Callable[[int, Ep
         return Plan(launches=(main(1, problem.epilogue),))
     partials = dense("partials", torch.float32, splits * m, n)
     buffer = Buffer(name=partials.name, shape=(splits, m, n), dtype=partials.dtype)
-    plan = Plan(launches=(main(splits, Epilogue(y=partials)),), buffers=(buffer,), result=buffer.name)
+    early, late = Epilogue(y=partials), problem.epilogue
+    if problem.stack and late.bias:  # only the main kernel knows a row's expert, so each split adds a share of its bias
+        early = early._replace(bias=late.bias, beta=1 / splits, bias_in_halves=late.bias_in_halves)
+        late = late._replace(bias=None)
+    plan = Plan(launches=(main(splits, early),), buffers=(buffer,), result=buffer.name)
     by_split = partials._replace(addressing=Addressing(row_stride=n, matrix_stride=m * n))
-    return plan if problem.skip_reduce else chain(plan, reduce(target, by_split, splits, m, n, problem.epilogue))
+    return plan if problem.skip_reduce else chain(plan, reduce(target, by_split, splits, m, n, late))

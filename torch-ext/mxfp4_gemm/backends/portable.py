@@ -13,7 +13,7 @@ from ..gemm.portable import portable_kernel
 from ..spec.plan import Launch, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Epilogue, Format, Problem, dense
 from . import Backend, passes
-from .schedule import schedule
+from .schedule import schedule, sources
 
 BACKEND = Backend(layout=PLAIN, quantizer=passes.ARITHMETIC_QUANTIZER)
 _SHARED_BYTES = 64 * 1024  # MI300 has the least
@@ -67,7 +67,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     span = passes.span_of(problem, config.splits, config.block_k)
     first, x = Plan(), problem.x.values
     if problem.x.multiplied_as is not Format.FLOAT:
-        first, x = passes.stage(problem, target, BLOCK), dense("staged", torch.bfloat16, m, k)
+        first, x = passes.stage(problem.ungathered, target, BLOCK), dense("staged", torch.bfloat16, m, k)
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
@@ -78,6 +78,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             w_scales=Pointer("w_scales"),
             m=m,
             stack=stack,
+            sources=sources(problem),
             N=n,
             K=k,
             SPAN=span,
@@ -86,7 +87,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             BLOCK_M=config.block_m,
             BLOCK_N=config.block_n,
             BLOCK_K=config.block_k,
-            **passes.epilogue_arguments(epilogue),
+            **passes.epilogue_arguments(epilogue, n),
         )
         grid = row_tiles * cdiv(n, config.block_n), splits, 1
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}

@@ -10,19 +10,31 @@ from ..spec.problem import Problem
 from . import passes
 
 
+def most_tiles(m: int, experts: int, block_m: int) -> int:
+    """The most rows of tiles come of one row for each expert, and the rest for one of them."""
+    busy = min(m, experts)
+    return (m - busy) // block_m + busy
+
+
+def sources(problem: Problem) -> Pointer | None:
+    """A main kernel's argument of that name."""
+    return problem.x.gather and Pointer("sources")
+
+
 def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, int, Stacked | None]:
     """The pass that lists the experts' tiles, if any, the height of the main grid, and the main kernel's `stack`."""
     m, y = problem.m, problem.epilogue.y
     if problem.stack is None:
         return Plan(), cdiv(m, block_m), None
-    matrices, offsets = problem.stack
+    matrices, offsets, routed_among = problem.stack
     table = Pointer("table") if offsets else passes.ABSENT
     stack = Stacked(table=table, matrices=tl.constexpr(matrices), batch=tl.constexpr(offsets is None))
     if offsets is None:
         return Plan(), cdiv(m // matrices, block_m) * matrices, stack
-    # The most tiles come of one row for each expert, and the rest for one of them.
-    busy = min(m, matrices)
-    tiles = (m - busy) // block_m + busy
+    tiles = most_tiles(m, matrices, block_m)
+    buffers = (Buffer(name="table", shape=(tiles, 4), dtype=torch.int32),)
+    if routed_among:
+        return Plan(buffers=buffers), tiles, stack
     plan = passes.single(
         schedule_kernel,
         target,
@@ -38,4 +50,4 @@ def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, int,
         PADDED_EXPERTS=next_power_of_two(matrices),
         BLOCK_M=block_m,
     )
-    return plan._replace(buffers=(Buffer(name="table", shape=(tiles, 4), dtype=torch.int32),)), tiles, stack
+    return plan._replace(buffers=buffers), tiles, stack

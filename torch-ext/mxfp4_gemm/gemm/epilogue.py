@@ -1,4 +1,7 @@
-"""The end of every GEMM: y = activation(alpha * sum / divisor + beta * bias), cast once. Gluon kernels call it too."""
+"""The end of every GEMM: y = activation(alpha * sum / divisor + beta * bias), cast once. Gluon kernels call it too.
+
+A gate takes the activation's place, and makes one result of each two columns: see `spec.activations.Gate`.
+"""
 
 import math
 
@@ -24,8 +27,61 @@ def _activate(value: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
     elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
         value = value / (1 + tl.exp(-_GELU_SLOPE * value * (1 + _GELU_CUBIC * value * value)))
     elif NAME == "silu":
-        value = value / (1 + tl.exp(-value))
+        value = value / (1 + tl.exp(-EPILOGUE.gate_alpha * value))
     return value
+
+
+@triton.jit
+def _in_pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even columns, and the odd ones."""
+    return tl.split(tile.reshape(tile.shape[0], tile.shape[1] // 2, 2))
+
+
+@triton.jit
+def _gate(total: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
+    gate, up = _in_pairs(total)
+    LIMIT: tl.constexpr = EPILOGUE.limit
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    return _activate(gate, EPILOGUE) * (up + EPILOGUE.gate_beta)
+
+
+@triton.jit
+def _bias(
+    rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, matrix: tl.tensor, output: tl.tuple, EPILOGUE: tl.constexpr
+) -> tl.tensor:
+    if EPILOGUE.bias_columns:
+        places = columns % 2 * (EPILOGUE.bias_columns // 2) + columns // 2 if EPILOGUE.bias_in_halves else columns
+        pointers = output.bias.pointer + matrix * output.bias_stride + places * output.bias.column_stride
+        return tl.load(pointers, mask=columns < EPILOGUE.bias_columns).to(tl.float32)
+    else:
+        return tl.load(element(output.bias, rows, columns) + matrix * output.bias_stride, mask=inside).to(tl.float32)
+
+
+@triton.jit
+def results(
+    total: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    matrix: tl.tensor,
+    output: tl.tuple,
+    EPILOGUE: tl.constexpr,
+) -> tl.tensor:
+    """What `finish` stores. With a gate they have half the columns."""
+    if EPILOGUE.divides:
+        total /= tl.load(output.divisor).to(tl.float32)
+    if EPILOGUE.scales_sum:
+        total *= output.alpha
+    if EPILOGUE.adds_bias:
+        addend = _bias(rows, columns, inside, matrix, output, EPILOGUE)
+        if EPILOGUE.scales_bias:
+            addend *= output.beta
+        total += addend
+    return (_gate(total, EPILOGUE) if EPILOGUE.gates else _activate(total, EPILOGUE)).to(
+        output.y.pointer.dtype.element_ty
+    )
 
 
 @triton.jit
@@ -38,19 +94,12 @@ def finish(
     output: tl.tuple,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """Stores the fp32 sums `total`, to which `rows`, `columns` and the mask `inside` broadcast.
+    """Stores the fp32 sums `total`, to which the column `rows`, the row `columns` and the mask `inside` broadcast.
 
     They belong to one `matrix` of a stack, or to matrix 0. `output` is a `spec.plan.Output`, and EPILOGUE an
     `EpilogueSpec`.
     """
-    if EPILOGUE.divides:
-        total /= tl.load(output.divisor).to(tl.float32)
-    if EPILOGUE.scales_sum:
-        total *= output.alpha
-    if EPILOGUE.adds_bias:
-        addend = tl.load(element(output.bias, rows, columns) + matrix * output.bias_stride, mask=inside).to(tl.float32)
-        if EPILOGUE.scales_bias:
-            addend *= output.beta
-        total += addend
-    result = _activate(total, EPILOGUE).to(output.y.pointer.dtype.element_ty)
+    result = results(total, rows, columns, inside, matrix, output, EPILOGUE)
+    if EPILOGUE.gates:
+        columns, inside = _in_pairs(columns)[0] // 2, _in_pairs(inside.broadcast_to(total.shape))[0]
     tl.store(element(output.y, rows, columns) + matrix * output.y_stride, result, mask=inside)

@@ -21,6 +21,7 @@ def portable_kernel(
     output: tl.tuple,
     m: tl.tensor,
     stack: tl.tuple,
+    sources: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     SPAN: tl.constexpr,
@@ -42,6 +43,7 @@ def portable_kernel(
         w += matrix * W.matrix_stride
         w_scales += matrix * W_SCALES.matrix_stride
     rows = (first_m + tl.arange(0, BLOCK_M))[:, None]
+    x_rows = rows if sources is None else tl.load(sources + rows, mask=rows < end, other=0).to(tl.int64)
     features = tile_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = features[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -50,7 +52,7 @@ def portable_kernel(
         columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         pairs = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
         blocks = step * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)[None, :]
-        values = tl.load(element(x, rows, columns), mask=(rows < end) & (columns < K), other=0.0)
+        values = tl.load(element(x, x_rows, columns), mask=(rows < end) & (columns < K), other=0.0)
         data = tl.load(w + data_offsets(w_rows, pairs, W), mask=(w_rows < N) & (pairs < K // 2), other=0)
         scale_pointers = w_scales + scale_offsets(w_rows, blocks, W_SCALES)
         scales = tl.load(scale_pointers, mask=(w_rows < N) & (blocks < K // 32), other=UNIT_SCALE)
@@ -60,7 +62,7 @@ def portable_kernel(
             total = tl.dot(remainder, weights, total)
         total = tl.dot(values, weights, total)
     if x_row_scales is not None:
-        total *= scale_value(tl.load(x_row_scales + rows, mask=rows < end, other=UNIT_SCALE))
+        total *= scale_value(tl.load(x_row_scales + x_rows, mask=rows < end, other=UNIT_SCALE))
     outputs = features[None, :]
     inside = (rows < end) & (outputs < N)
     finish(total, rows_of_y(split * m + rows, matrix, m, stack), outputs, inside, matrix, output, EPILOGUE)

@@ -9,34 +9,9 @@ import triton.language as tl
 
 from .addresses import element
 from .dependent_launch import begin_pass
+from .exact import add_product
 
 _FP16_OVERFLOW = tl.constexpr(65520.0)  # the least that rounds to infinity
-
-
-@triton.jit
-def _pieces(values: tl.tensor) -> tl.tuple:
-    """bf16 tensors that add up to `values`, the largest first. Tensor cores multiply them exactly."""
-    if values.dtype == tl.bfloat16:
-        return (values,)
-    else:
-        pieces, rest = (), values.to(tl.float32)
-        for _ in tl.static_range(2 if values.dtype == tl.float16 else 3):
-            bits = rest.to(tl.int32, bitcast=True)
-            pieces += ((bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True),)  # type: ignore[assignment]
-            rest -= (bits & -0x10000).to(tl.float32, bitcast=True)
-        return pieces
-
-
-@triton.jit
-def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    if left.dtype == right.dtype:
-        total = tl.dot(left, right, total)
-    else:
-        lefts, rights = _pieces(left), _pieces(right)
-        for second in tl.static_range(len(rights) - 1, -1, -1):
-            for first in tl.static_range(len(lefts) - 1, -1, -1):
-                total = tl.dot(lefts[first], rights[second], total)
-    return total
 
 
 @triton.jit
@@ -50,7 +25,7 @@ def rotated(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
     """The tile's rows are whole runs."""
     SIDE: tl.constexpr = matrix.shape[0]
     RUNS: tl.constexpr = tile.numel // SIDE
-    total = _add_product(tl.zeros((RUNS, SIDE), tl.float32), tile.reshape(RUNS, SIDE), matrix)
+    total = add_product(tl.zeros((RUNS, SIDE), tl.float32), tile.reshape(RUNS, SIDE), matrix)
     if tile.dtype == tl.float16:  # on gfx950, a kernel that converts to FP8 would clamp these instead
         total = tl.where(tl.abs(total) >= _FP16_OVERFLOW, total * float("inf"), total)
     return total.to(tile.dtype).reshape(tile.shape)
@@ -105,5 +80,5 @@ def rotate_kernel(
         across, down = inner[None, :], inner[:, None]
         values = tl.load(element(x, rows, first + across), mask=(rows < m) & (across < SIDE), other=0.0)
         matrix = tl.load(element(rotation, down, columns), mask=(down < SIDE) & (columns < SIDE), other=0.0)
-        total = _add_product(total, values, matrix)
+        total = add_product(total, values, matrix)
     tl.store(out + runs * SIDE + columns, total.to(out.dtype.element_ty), mask=(rows < m) & (columns < SIDE))

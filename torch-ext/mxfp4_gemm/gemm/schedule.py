@@ -55,6 +55,21 @@ def rows_of_y(rows: tl.tensor, matrix: tl.tensor, m: tl.tensor, stack: tl.tuple)
 
 
 @triton.jit
+def write_entries(
+    table: tl.tensor,
+    tiles: tl.tensor,
+    matrix: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    count: tl.tensor,
+    wanted: tl.tensor,
+) -> None:
+    fields = matrix, first, end, count
+    for field in tl.static_range(4):
+        tl.store(table + 4 * tiles + field, fields[field], mask=wanted)
+
+
+@triton.jit
 def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.maximum(first, second)
 
@@ -87,10 +102,8 @@ def schedule_kernel(
     counts = tl.cdiv(ends - starts, BLOCK_M)
     place = tile - (tl.cumsum(counts, 0) - counts)
     owner = (place >= 0) & (place < counts)
-    tl.store(table + 4 * tile, tl.max(tl.where(owner, experts, 0)))
-    tl.store(table + 4 * tile + 1, tl.max(tl.where(owner, starts + place * BLOCK_M, 0)))
-    tl.store(table + 4 * tile + 2, tl.max(tl.where(owner, ends, 0)))
-    tl.store(table + 4 * tile + 3, tl.sum(counts))
+    expert, first = tl.max(tl.where(owner, experts, 0)), tl.max(tl.where(owner, starts + place * BLOCK_M, 0))
+    write_entries(table, tile, expert, first, tl.max(tl.where(owner, ends, 0)), tl.sum(counts), None)
     for row in range(tl.max(ends).to(tl.int64) + tile, m, tiles):
         for start in range(0, N, 1024):
             columns = start + tl.arange(0, 1024).to(tl.int64)

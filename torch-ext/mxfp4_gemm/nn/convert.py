@@ -12,7 +12,7 @@ from ..formats.mxfp4 import ROUNDING_CARRY, Pair
 from ..ops.quantize import quantize
 from ..spec import checks
 from . import answers, record
-from .experts import PROJECTIONS
+from .gpt_oss import PROJECTIONS
 from .packed import PackedModule, Product
 from .replace import Layer, find_layers, pack_layer, replace_layer
 

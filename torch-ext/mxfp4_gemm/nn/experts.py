@@ -1,71 +1,156 @@
-"""The experts of transformers' gpt-oss model, with frozen MXFP4 weights."""
+"""A whole mixture-of-experts layer with frozen MXFP4 weights."""
 
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import torch
+from torch import nn
 
 from ..formats.mxfp4 import Pair
-from ..ops.grouped import grouped_matmul
-from .packed import PackedModule, Product, Slot, operand
+from ..ops.moe import EXPERTS
+from ..ops.weight import Weight
+from ..spec import checks, routing
+from ..spec.activations import GATE_ACTIVATIONS
+from ..spec.options import Options
+from .packed import PackedModule, Slot, operand
 
-PROJECTIONS = ("gate_up_proj", "down_proj")
-GATE_UP, DOWN = (Slot(data=f"{name}_blocks", scales=f"{name}_scales", blocks=True) for name in PROJECTIONS)
+Tensor = torch.Tensor
 
 
-class GptOssExperts(PackedModule):
-    """Stands in for transformers' class of this name, with any of `matmul`'s products. Backward raises.
+def _checked_pair(name: str, pair: Any, expected: str) -> Pair:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} is {type(pair).__name__}; expected the pair (data, scales) that quantize returns")
+    data, scales = pair
+    checks.tensor(f"{name}'s data", data)
+    checks.tensor(f"{name}'s scales", scales)
+    checks.rank(f"{name}'s data", data.shape, expected, 3, 3)
+    try:
+        checks.packed_pair(data, scales)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in {name}, {error}") from None
+    return data.detach().view(torch.uint8), scales.detach().view(torch.uint8)
 
-    Its state dict has the names and shapes of the published gpt-oss checkpoints.
+
+def _checked_bias(name: str, bias: Any, weight: Tensor) -> nn.Parameter | None:
+    if bias is None:
+        return None
+    checks.tensor(name, bias)
+    checks.dtype(f"{name}'s dtype", bias.dtype, checks.FLOATS)
+    checks.exact_shape(name, bias, tuple(weight.shape[:2]), ", a row for each expert")
+    checks.same_device({"the weight": weight.device, name: bias.device})
+    return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())
+
+
+def _finite(name: str, value: object) -> float:
+    if not math.isfinite(number := checks.number(name, value)):
+        raise ValueError(f"{name} is {value}; expected a finite number")
+    return number
+
+
+class Experts(PackedModule):
+    """Each token's sum over its chosen experts of `weight * down(activation(gate(x)) * (up(x) + beta))`.
+
+    `gate_up` and `down` are plain `(data, scales)` of (E, 2I, H) and (E, H, I) elements, which it copies. The gate's
+    rows come first, or alternate with up's if `interleaved`. The biases are (E, 2I) and (E, H). The gate is capped at
+    `limit`, and up clamped to it. "silu" is `g * sigmoid(alpha * g)`; "gelu" and "gelu_tanh" are the others. x and the
+    hidden values are quantised as `matmul`'s x is. It moves, casts, copies, saves and reloads as `Linear` does.
     """
 
-    _slots = (GATE_UP, DOWN)
+    _slots: ClassVar[tuple[Slot, ...]] = (
+        Slot(data="gate_up_weight", scales="gate_up_weight_scale"),
+        Slot(data="down_weight", scales="down_weight_scale"),
+    )
+    _biases: ClassVar[tuple[str, str]] = ("gate_up_bias", "down_bias")
 
-    def __init__(self, original: Any, gate_up: Pair, down: Pair, product: Product) -> None:
-        """Takes over the plain weights, (E, N, K) in elements, and the biases of `original`."""
-        super().__init__(*product)
-        self.num_experts, self.hidden_size, self.intermediate_size = *down[0].shape[:2], 2 * down[0].shape[2]
-        self.alpha, self.limit = float(original.alpha), float(original.limit)
-        self.gate_up_proj_bias, self.down_proj_bias = original.gate_up_proj_bias, original.down_proj_bias
-        self._hold_plain(GATE_UP, *gate_up)
-        self._hold_plain(DOWN, *down)
+    def __init__(
+        self,
+        gate_up: Pair,
+        down: Pair,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        interleaved: bool = False,
+        activation: str = "silu",
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        limit: float | None = None,
+        quantize_input: bool | str = False,
+        input_rounding: str = "even",
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__(quantize_input, input_rounding)
+        checks.choice("activation", activation, GATE_ACTIVATIONS)
+        self.activation, self.alpha, self.beta = activation, _finite("alpha", alpha), _finite("beta", beta)
+        if activation != "silu" and self.alpha != 1:
+            raise ValueError(f"alpha is {alpha}; expected 1, as only 'silu' has an alpha")
+        self.limit = None if limit is None or limit == math.inf else _finite("limit", limit)
+        if self.limit is not None and self.limit <= 0:
+            raise ValueError(f"limit is {limit}; expected a positive number, or None")
+        self.interleaved = checks.flag("interleaved", interleaved)
+        self.batch_invariant = checks.flag("batch_invariant", batch_invariant)
+
+        pairs = _checked_pair("gate_up", gate_up, "(E, 2I, H/2)"), _checked_pair("down", down, "(E, H, I/2)")
+        first, second = (data for data, _ in pairs)
+        checks.same_device({"gate_up": first.device, "down": second.device})
+        self.num_experts, self.hidden_size, self.intermediate_size = *second.shape[:2], 2 * second.shape[2]
+        if not second.numel():
+            raise ValueError(f"down's data has shape {tuple(second.shape)}; expected sizes of at least one")
+        held, expected = (*first.shape[:2], 2 * first.shape[2]), (len(second), 4 * second.shape[2], second.shape[1])
+        if held != expected:
+            raise ValueError(f"gate_up holds weights of shape {held}; expected (E, 2I, H), which by down is {expected}")
+        biases = _checked_bias("gate_up_bias", gate_up_bias, first), _checked_bias("down_bias", down_bias, second)
+        for name, bias in zip(self._biases, biases, strict=True):
+            self.register_parameter(name, bias)
+        for slot, pair in zip(self._slots, pairs, strict=True):
+            self._hold_plain(slot, *(self._own(slot, part) for part in pair))
+
+    def _is_rearranged(self, slot: Slot) -> bool:
+        """The kernels take the gate's rows and up's in turn. Whatever is stored has the caller's order."""
+        return slot == self._slots[0] and not self.interleaved
+
+    def _own(self, slot: Slot, rows: Tensor) -> Tensor:
+        return routing.alternate(rows) if self._is_rearranged(slot) else rows.clone()
+
+    def _stored(self, slot: Slot) -> dict[str, Tensor]:
+        stored = super()._stored(slot)
+        return {name: routing.separate(rows) for name, rows in stored.items()} if self._is_rearranged(slot) else stored
+
+    def _restored(self, slot: Slot, stored: dict[str, Any]) -> Weight:
+        if self._is_rearranged(slot):
+            stored = {name: routing.alternate(stored[name]) for name in (slot.data, slot.scales)}
+        return super()._restored(slot, stored)
 
     def forward(
-        self, hidden_states: torch.Tensor, router_indices: torch.Tensor, routing_weights: torch.Tensor
-    ) -> torch.Tensor:
-        """(..., hidden) states, with each token's experts and their weights, both (tokens, top_k).
+        self, x: Tensor, ids: Tensor, weights: Tensor, *, expert_map: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """x is (..., H). `ids` and `weights` are (tokens, top_k): each token's experts, and their shares of its result.
 
-        An id that is no expert's adds nothing: expert parallelism marks another rank's choices so.
+        `expert_map` turns the ids into this module's first. An id that is then no expert's adds nothing. A given `out`
+        is written and returned. Without one, x, `weights` and the biases get gradients.
         """
-        x, dtype = operand(hidden_states)
-        x = x.reshape(-1, x.shape[-1])
-        if router_indices.shape[:-1] != x.shape[:1] or routing_weights.shape != router_indices.shape:
-            raise ValueError(
-                f"router_indices has shape {tuple(router_indices.shape)} and routing_weights "
-                f"{tuple(routing_weights.shape)}; expected ({x.shape[0]}, top_k) for both, as in transformers 5"
-            )
-        tokens, top_k = router_indices.shape
-        ids = router_indices.long()
-        elsewhere = (ids < 0) | (ids >= self.num_experts)
-        # Sorted last, their rows lie past the last offset, and come back as zeros.
-        experts, order = ids.masked_fill(elsewhere, self.num_experts).flatten().sort(stable=True)
-        every_expert = torch.arange(self.num_experts, dtype=experts.dtype, device=experts.device)
-        offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-
-        both = self._project(x[order // top_k], GATE_UP, offsets, self.gate_up_proj_bias)
-        gate, up = both[:, 0::2].clamp(max=self.limit), both[:, 1::2].clamp(-self.limit, self.limit)
-        hidden = (up + 1) * gate * torch.sigmoid(self.alpha * gate)
-        rows = self._project(hidden.to(x.dtype), DOWN, offsets, self.down_proj_bias)
-
-        # Undoing the sort and then summing gives the same bits every time, which index_add_'s atomics would not.
-        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, self.hidden_size)
-        shares = routing_weights.masked_fill(elsewhere, 0)
-        return (by_token * shares[..., None]).sum(1).to(dtype).view(hidden_states.shape)
-
-    def _project(self, x: torch.Tensor, slot: Slot, offsets: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        return grouped_matmul(x, self._weight(slot), offsets, bias=bias, dtype=torch.float32, **self._product._asdict())
+        x, dtype = operand(x)
+        checks.tensor("ids", ids)
+        checks.tensor("weights", weights)
+        checks.optional_tensor("expert_map", expert_map)
+        product, (gate_up, down) = checks.product(self.quantize_input, self.input_rounding), self._slots
+        options = Options(
+            dtype=checks.result_dtype(dtype, "out", out),
+            facts=self._infos[gate_up.data],
+            down_facts=self._infos[down.data],
+            interleaved=self.interleaved,
+            activation=self.activation,
+            alpha=self.alpha,
+            beta=self.beta,
+            limit=self.limit,
+            quantize_input=bool(product),
+            fp8=product == checks.FP8,
+            rounding=self.input_rounding,
+            batch_invariant=self.batch_invariant,
+        )
+        held, (gate_up_bias, down_bias) = self._buffers, (getattr(self, name) for name in self._biases)
+        tensors = held[gate_up.data], held[gate_up.scales], gate_up_bias, held[down.data], held[down.scales], down_bias
+        return EXPERTS(options, x, *tensors, ids, weights, expert_map, out=out)
 
     def extra_repr(self) -> str:
-        sizes = ", ".join(
-            f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size")
-        )
-        return f"{sizes}, weights=MXFP4, {self._product}"
+        sizes = (f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size"))
+        return f"{', '.join(sizes)}, weights=MXFP4, {self._product}"

@@ -16,7 +16,7 @@ from ..spec import checks
 from . import answers, checkpoints, record, writers
 from .checkpoints import Packed
 from .convert import Model
-from .experts import PROJECTIONS
+from .gpt_oss import PROJECTIONS
 from .linear import ROTATION
 from .packed import PackedModule, Product, warn_of_stale_graphs
 from .replace import Layer, find_layers, join, pack_layer, replace_layer

@@ -132,8 +132,7 @@ class PackedModule(nn.Module):
         data, scales = self._plain(slot)
         return {slot.data: data.view(*scales.shape, BLOCK_BYTES) if slot.blocks else data, slot.scales: scales}
 
-    @staticmethod
-    def _restored(slot: Slot, stored: dict[str, Any]) -> Weight:
+    def _restored(self, slot: Slot, stored: dict[str, Any]) -> Weight:
         """From tensors that are as `_stored` gives them."""
         return lay_out(stored[slot.data].flatten(-2) if slot.blocks else stored[slot.data], stored[slot.scales])
 

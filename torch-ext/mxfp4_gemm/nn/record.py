@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from . import writers
-from .experts import GptOssExperts
+from .gpt_oss import GptOssExperts
 from .linear import Linear
 from .packed import PackedModule
 

@@ -13,7 +13,7 @@ from torch import nn
 from ..formats.mxfp4 import BLOCK, Pair
 from ..runtime import compat
 from ..spec import checks
-from .experts import PROJECTIONS, GptOssExperts
+from .gpt_oss import PROJECTIONS, GptOssExperts
 from .linear import Linear
 from .packed import PackedModule, Product
 

@@ -17,7 +17,12 @@ from .gradients import needs_gradient, refuse_backward
 
 Tensor = torch.Tensor
 _PLAIN = (Tensor, torch.nn.Parameter)
-_FROM_LIST: dict[str, Callable[[Any], Any]] = {"facts": WeightInfo._make, "config": tuple}  # an op takes no tuple
+# An op takes no tuple.
+_FROM_LIST: dict[str, Callable[[Any], Any]] = {
+    "facts": WeightInfo._make,
+    "down_facts": WeightInfo._make,
+    "config": tuple,
+}
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -59,7 +64,9 @@ def _check_traced(describe: Callable[..., prepare.Call], options: Options, named
             views[key] = _TracedInfo(
                 shape=shape, strides=strides, dtype=tensor.dtype, device=tensor.device, misalignment=0
             )
-    options = options._replace(facts=WeightInfo._make(_example(options.facts)), config=_example(options.config))
+    options = options._replace(
+        **{name: restore(_example(getattr(options, name))) for name, restore in _FROM_LIST.items()}
+    )
     # The checks end at the first that only the data can decide. Devices are compared even then.
     with contextlib.suppress(GuardOnDataDependentSymNode):
         prepare.check(describe, options, views)

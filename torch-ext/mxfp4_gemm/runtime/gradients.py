@@ -9,7 +9,10 @@ from torch.autograd import forward_ad
 from .._ops import add_op_namespace_prefix
 from . import compat
 
-_MESSAGE = "this call of mxfp4_gemm has no gradient: only matmul without out has one, in reverse mode"
+_MESSAGE = (
+    "this call of mxfp4_gemm has no gradient: only matmul, grouped_matmul and the layers have one, without out and in "
+    "reverse mode"
+)
 
 
 def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:

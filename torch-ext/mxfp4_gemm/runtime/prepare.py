@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import backends
-from ..backends import cpu, tuning
+from ..backends import cpu, cpu_stacks, tuning
 from ..backends.stand_ins import stand_in
 from ..formats.sizes import size_class
 from ..spec import aliasing, checks
 from ..spec.checks import Info, fields
 from ..spec.options import Options
 from ..spec.plan import Launch, Plan, Target
-from ..spec.problem import Problem, Tensors
+from ..spec.problem import ExpertLayer, Problem, Tensors
 from .compat import ENVIRONMENT
 
 Runner = Callable[[Tensors], None]
@@ -39,10 +39,13 @@ class Pass(NamedTuple):
     arguments: dict[str, Any]
 
 
+ZEROS = Pass("zeros", {})  # for y, on any device
+
+
 class Call(NamedTuple):
     """What an op's `describe` function makes of its options and of the `Info` of each tensor."""
 
-    work: Problem | Pass | None  # None where there is nothing to compute
+    work: Problem | ExpertLayer | Pass | None  # None where there is nothing to compute
     shape: tuple[int, ...]  # of the result
     names: Mapping[str, str] = {}  # for errors: what the caller calls a tensor, where that is not its key
 
@@ -103,17 +106,24 @@ def _in_row_chunks(problem: Problem, step: int, target: Target, device: torch.de
     return run
 
 
-def _gemm(problem: Problem, target: Target | None, device: torch.device) -> tuple[Runner, str]:
-    """What computes `problem`, and the key of the tensor that it leaves the result in."""
+def _accepted(problem: Problem, target: Target | None) -> str:
+    """Raises unless the target can take this product. Returns its description, for the log."""
     _table(os.environ.get(tuning.VARIABLE))  # a broken table is an error on every device
     if not backends.reads(target, problem.w.addressing.layout):
         raise ValueError(f"weight was prepared for another backend; expected {backends.VARIABLE} to be set before that")
-    work = f"M={problem.m} N={problem.n} K={problem.k} {tuning.mode_of(problem.x)} {problem.w.addressing.layout}"
+    return f"M={problem.m} N={problem.n} K={problem.k} {tuning.mode_of(problem.x)} {problem.w.addressing.layout}"
+
+
+def _gemm(problem: Problem, target: Target | None, device: torch.device) -> tuple[Runner, str]:
+    """What computes `problem`, and the key of the tensor that it leaves the result in."""
+    work = _accepted(problem, target)
     if target is None or not (problem.m and problem.n and problem.k and (not problem.stack or problem.stack.matrices)):
         _log.debug("backend cpu: %s; plain torch in chunks, with no tile, launches or scratch of its own", work)
-        return functools.partial(cpu.stack_gemm if problem.stack else cpu.gemm, problem), cpu.result_of(problem)
-    from ..backends import rotation  # needs Triton
+        return functools.partial(cpu_stacks.gemm if problem.stack else cpu.gemm, problem), cpu.result_of(problem)
+    from ..backends import rotation, transposed  # these need Triton
 
+    if problem.transposed:
+        return _program(transposed.plan(problem, target), target, device, f"{work}, transposed"), "y"
     module, rest = backends.module_of(target), rotation.after(problem)
     config, most_rows = choose_config(rest, target), module.BACKEND.row_limit(problem)
     if rest is not problem:
@@ -124,7 +134,21 @@ def _gemm(problem: Problem, target: Target | None, device: torch.device) -> tupl
     return _program(plan, target, device, f"{work}; tile: {config}"), plan.result
 
 
+def _layer(layer: ExpertLayer, target: Target | None, device: torch.device) -> Runner:
+    products = layer.gate_up, layer.down
+    work = f"{layer.experts} experts, {' and '.join(_accepted(product, target) for product in products)}"
+    if target is None:
+        _log.debug("backend cpu: %s; plain torch in chunks", work)
+        return functools.partial(cpu_stacks.experts, layer)
+    from ..backends import experts  # needs Triton
+
+    configs = [choose_config(product, target) for product in products]
+    return _program(experts.plan(layer, target, *configs), target, device, f"{work}; tiles: {configs}")
+
+
 def _pass(work: Pass, target: Target | None, device: torch.device) -> Runner:
+    if work is ZEROS:
+        return lambda tensors: tensors["y"].zero_()
     if target is None:
         return functools.partial(getattr(cpu, work.name), **work.arguments)
     from ..backends import passes  # needs Triton
@@ -146,6 +170,8 @@ def prepare(describe: Callable[..., Call], options: Options, keys: tuple[str, ..
     target = backends.target_for(device)
     if isinstance(call.work, Problem):
         run, result = _gemm(call.work, target, device)
+    elif isinstance(call.work, ExpertLayer):
+        run, result = _layer(call.work, target, device), "y"
     else:
         run, result = _pass(call.work, target, device) if call.work else lambda tensors: None, "y"
     sizes = {key: (call.names.get(key, key), aliasing.byte_extent(view)) for key, view in views.items() if view}

@@ -17,6 +17,10 @@ class Options(NamedTuple):
     quantize_input: bool = False
     fp8: bool = False  # x is quantised to FP8, and not to MXFP4
     batch_invariant: bool = False
+    # A layer of experts, which has `alpha` and `beta` too:
+    down_facts: WeightInfo = WeightInfo()
+    interleaved: bool = False
+    limit: float | None = None
     # aiter's GEMMs:
     form: str = ""  # a key of `ops.gemm.FORMS`
     config: tuple[int, ...] = ()  # as `hints.encode` gives it

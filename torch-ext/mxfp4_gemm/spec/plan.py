@@ -1,6 +1,7 @@
 """A plan is data: the buffers that a call allocates and the Triton launches that fill them. It touches no device."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,13 @@ class EpilogueSpec(NamedTuple):
     adds_bias: bool
     scales_bias: bool
     activation: str | None
+    bias_columns: int  # N, if every row has the same bias, and otherwise 0
+    bias_in_halves: bool
+    # A `Gate`, whose activation is the one above:
+    gates: bool
+    gate_alpha: float
+    gate_beta: float
+    limit: float | None
 
 
 class Stacked(NamedTuple):
@@ -117,6 +125,24 @@ def strided(matrix: Operand | None) -> Strided | None:
         return None
     row_stride, column_stride = matrix.addressing.row_stride, matrix.addressing.column_stride
     return Strided(pointer=Pointer(matrix.name), row_stride=row_stride, column_stride=column_stride)
+
+
+def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """With other names for some of its tensors and buffers. It has no `ScaledMatmul`."""
+
+    def rename(value: Any) -> Any:
+        if isinstance(value, Pointer):
+            return Pointer(names.get(value.name, value.name))
+        return type(value)(*map(rename, value)) if isinstance(value, (*RECORDS, TensorMap)) else value
+
+    launches: Any = plan.launches
+    return plan._replace(
+        launches=tuple(
+            step._replace(arguments={name: rename(value) for name, value in step.arguments.items()})
+            for step in launches
+        ),
+        buffers=tuple(buffer._replace(name=names.get(buffer.name, buffer.name)) for buffer in plan.buffers),
+    )
 
 
 def chain(*plans: Plan) -> Plan:

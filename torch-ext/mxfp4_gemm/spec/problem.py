@@ -1,13 +1,14 @@
 """A checked GEMM call, described by sizes, strides and types. It holds no address, so it can be cached."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
 from . import aliasing, checks, hints
+from .activations import Gate
 from .checks import Info
 from .options import Options
 
@@ -53,6 +54,12 @@ class Rotation(NamedTuple):
     one_tile: bool = False  # for every M, because the tile may decide the order of its sums
 
 
+class Gather(NamedTuple):
+    """x has this many `rows`, and row r of the product takes the one that the buffer "sources" names."""
+
+    rows: int
+
+
 class Input(NamedTuple):
     """x, and what becomes of it before it is multiplied."""
 
@@ -61,6 +68,7 @@ class Input(NamedTuple):
     quantize_to: Format | None = None
     rounding: str = "even"  # of quantising to MXFP4
     rotation: Rotation | None = None  # which comes before any quantising
+    gather: Gather | None = None  # which comes after it
 
     @property
     def given(self) -> Format:
@@ -80,6 +88,8 @@ class Epilogue(NamedTuple):
     beta: float = 1.0
     divisor: Operand | None = None  # one element
     activation: str | None = None
+    gate: Gate | None = None  # in place of an activation. y then has N/2 columns
+    bias_in_halves: bool = False  # the even columns' bias comes first, and then the odd ones'
 
 
 class Stack(NamedTuple):
@@ -87,6 +97,8 @@ class Stack(NamedTuple):
 
     matrices: int
     offsets: Operand | None = None
+    # In a layer of experts, how many the router chose among. It lists the tiles itself, and `offsets` is not read.
+    routed_among: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +115,36 @@ class Problem:
     hints: tuple[int, ...] = ()
     skip_reduce: bool = False
     batch_invariant: bool = False
+    transposed: bool = False  # for a stack's gradient: the weights are (K, N)
 
     @property
     def forced_span(self) -> int | None:
         """How much of K each split must cover, or None when the backend chooses."""
-        return self.k if self.stack or self.batch_invariant else hints.forced_span(self.k, self.hints)
+        unsplit = self.batch_invariant or (self.stack and not self.stack.routed_among)
+        return self.k if unsplit else hints.forced_span(self.k, self.hints)
+
+    @property
+    def ungathered(self) -> "Problem":
+        """For the passes over x, which take its own rows."""
+        return replace(self, m=self.x.gather.rows, x=self.x._replace(gather=None)) if self.x.gather else self
+
+
+class ExpertLayer(NamedTuple):
+    """Two products on the router's picks, sorted by expert, and each token's weighted sum of the second's rows."""
+
+    gate_up: Problem
+    down: Problem  # its tensors' keys are those in DOWN_KEYS
+    experts: int
+    tokens: int
+    top_k: int
+    ids: Operand
+    weights: Operand
+    expert_map: Operand | None
+    mapped: int  # that map's length
+    y: Operand
+
+
+DOWN_KEYS = {name: f"down_{name}" for name in ("w", "w_scales", "bias")}
 
 
 def dense(name: str, dtype: torch.dtype, rows: int, columns: int, layout: str = PLAIN.name) -> Operand:
@@ -160,6 +197,14 @@ def output(name: str, out: Info | None, dtype: torch.dtype, m: int, n: int, **ch
     checks.dtype(f"{name}'s dtype", out.dtype, checks.FLOATS)
     aliasing.check_distinct(name, out)
     return operand("y", out, **changes)
+
+
+def stacked_bias(name: str, bias: Info | None, experts: int, n: int) -> Operand | None:
+    if bias is None:
+        return None
+    checks.exact_shape(name, bias, (experts, n), ", a row for each expert")
+    checks.dtype(f"{name}'s dtype", bias.dtype, checks.FLOATS)
+    return operand("bias", bias, row_stride=0, matrix_stride=bias.strides[0])
 
 
 def broadcast_bias(bias: Info | None, m: int, n: int) -> Operand | None:

@@ -16,8 +16,8 @@ from .library import why_not_library
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
-# And for each group: mma's warps add their sums there, and any warps pass x's row scales to each other.
-_MMA_SUM_BYTES, _ROW_SCALE_BYTES = 8192, 1024
+# And for each group: mma's warps add their sums there, and any warps pass each other x's row scales or gated results.
+_MMA_SUM_BYTES, _ROW_SCALE_BYTES, _GATED_BYTES = 8192, 1024, 4096
 _LANE_REGISTERS = 512  # of one SM, for each of a warp group's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
 _LOADER_REGISTERS, _MORE_LOADER_REGISTERS = 40, 56
@@ -81,7 +81,8 @@ def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) ->
     span = passes.span_of(problem, 1, config.block_k)
     steps, columns = span // config.block_k, cdiv(problem.n, config.groups * TILE_ROWS) * cdiv(problem.k, span)
     # The caller may have fixed the order of the sum. A stack has one span too, but its tiles may be shared.
-    splits = 1 if problem.forced_span and not problem.stack else min(config.splits, steps, _MOST_SPLITS)
+    unshared = problem.batch_invariant or (problem.forced_span and not problem.stack)
+    splits = 1 if unshared else min(config.splits, steps, _MOST_SPLITS)
     programs = min(row_tiles * columns * splits, target.units * config.resident)
     held_waves = config.held_waves if splits > 1 else 0
     work = deal.fn(row_tiles, columns, steps, programs, splits, held_waves)
@@ -119,7 +120,9 @@ def most_stages(config: Config, problem: Problem) -> int:
     x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.planes(problem)
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
     reserved = _RESERVED_BYTES + config.groups * max(
-        _MMA_SUM_BYTES * (config.route == "mma"), _ROW_SCALE_BYTES * has_row_scales(config, problem)
+        _MMA_SUM_BYTES * (config.route == "mma"),
+        _GATED_BYTES * bool(problem.epilogue.gate),
+        _ROW_SCALE_BYTES * has_row_scales(config, problem),
     )
     return (_SHARED_BYTES // config.resident - reserved) // stage
 

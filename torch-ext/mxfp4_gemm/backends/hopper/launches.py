@@ -17,11 +17,12 @@ from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, TensorMap, chain
 from ...spec.problem import Addressing, Epilogue, Operand, Problem, dense
 from .. import passes, portable
-from ..schedule import schedule
+from ..schedule import schedule, sources
 from ..stand_ins import as_dense
 from .config import FP8_ROUTES, Config, fitted, grid_of, has_row_scales, registers, scale_read, takes_x_as_it_is
 from .library import library_plan, narrow_x
 
+SHORTEN = True
 _BAND_TOKENS = 1024  # rows of x that the tiles of a wave share
 _FLAG_BYTES = 4 * 8  # of a group: one for each warp
 _WIDE_TILE = 128  # tokens, from which a matrix instruction outlasts the decode of the next
@@ -41,6 +42,7 @@ class KernelSpec(NamedTuple):
     n: int
     k: int
     experts: bool
+    gathers: bool
     planes: int
     x_columns: int
     x_unit: int  # the row scale of x that stands for a factor of one, or 0 where x has no row scales
@@ -69,6 +71,7 @@ class KernelSpec(NamedTuple):
     repairs: bool  # it computes only the tiles that have a wide row, after cuBLAS
     packets: bool  # sums are handed over by `packets.py`, and not by `exchange.py`
     slot_bytes: int  # of scratch, for one group's sums
+    shortens: bool  # a tile whose rows all lie in its first slab skips the others
     # The pipeline:
     overhang: int  # if TMA copies x, the rows that a tile keeps past x's end when it moves up. Otherwise 0
     stages: int
@@ -118,7 +121,7 @@ def _overhang(problem: Problem, config: Config, x: Operand, columns: int) -> int
     )  # one group leaves it no time to spare
     fills = size_class(problem.m) >= config.block_m - max(overhang - _CLASS_ROWS, 0)
     fits = passes.planes(problem) == 1 and x.addressing.row_stride >= columns and problem.m <= _MOST_MAPPED_ROWS
-    return overhang if fits and fills and config.block_m >= _FEWEST_MAPPED_TOKENS else 0
+    return overhang if fits and fills and not problem.x.gather and config.block_m >= _FEWEST_MAPPED_TOKENS else 0
 
 
 def _tensor_maps(problem: Problem, spec: KernelSpec, x: Operand) -> dict[str, TensorMap | None]:
@@ -148,13 +151,15 @@ def _part(config: Config, planes: int) -> int:
 def _constants(problem: Problem, config: Config, span: int, x: Operand, x_columns: int, repairs: bool) -> _Constants:
     fp8, planes, steps = config.route in FP8_ROUTES, passes.planes(problem), span // config.block_k
     stages = min(config.stages, 2 * steps)  # twice a tile's steps let the next tile's loads start
+    experts = bool(problem.stack and problem.stack.offsets)
     packets = config.block_m <= _MOST_PACKET_TOKENS
     longest_sum = min(steps, _LONGEST_FAST_SUM // config.block_k) if config.route == "fp8_fast" else steps
     _, group_registers, loader_registers = registers(config)
     return _Constants(
         n=problem.n,
         k=problem.k,
-        experts=bool(problem.stack and problem.stack.offsets),
+        experts=experts,
+        gathers=problem.x.gather is not None,
         planes=planes,
         x_columns=x_columns,
         x_unit=(E5M2_SCALE.value if config.route == "fp8" else UNIT_SCALE) * has_row_scales(config, problem),
@@ -173,7 +178,8 @@ def _constants(problem: Problem, config: Config, span: int, x: Operand, x_column
         block_k=config.block_k,
         part=_part(config, planes),
         column_tiles=cdiv(problem.n, config.groups * TILE_ROWS),
-        band=_BAND_TOKENS // next_power_of_two(config.block_m),
+        # Experts share no weights across a band, and in one the short tiles would all fall to the same programs.
+        band=1 if experts else _BAND_TOKENS // next_power_of_two(config.block_m),
         spans=cdiv(problem.k, span),
         steps=steps,
         longest_sum=longest_sum,
@@ -184,6 +190,7 @@ def _constants(problem: Problem, config: Config, span: int, x: Operand, x_column
         loader_registers=loader_registers,
         baton=config.route != "fp8" and config.groups > 1 and config.block_m >= _WIDE_TILE,
         repairs=repairs,
+        shortens=SHORTEN and experts and config.block_m.bit_count() > 1,
         packets=packets,
         slot_bytes=TILE_ROWS * config.block_m * torch.float32.itemsize * (1 + packets + (longest_sum < steps)),
     )
@@ -193,7 +200,7 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
     repairs = config.route == "library"
     config = fitted(_REPAIR if repairs else config, problem)
     span = passes.span_of(problem, 1, config.block_k)
-    first, x, x_columns = _prepare_x(problem, target, config, repairs)
+    first, x, x_columns = _prepare_x(problem.ungathered, target, config, repairs)
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
     spec = _constants(problem, config, span, x, x_columns, repairs)
     plain = KernelSpec(*spec)
@@ -213,11 +220,13 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
             w_scales=Pointer("w_scales"),
             m=problem.m,
             stack=stack,
+            sources=sources(problem),
+            x_rows=problem.x.gather and problem.x.gather.rows,
             splits=splits,
             held_waves=held_waves,
             **work._asdict(),
             SPEC=spec,
-            **passes.epilogue_arguments(epilogue),
+            **passes.epilogue_arguments(epilogue, problem.n),
         )
         options = {"num_warps": 4, "maxnreg": registers(config)[0], "launch_pdl": True, "enable_fp_fusion": False}
         return Launch(kernel=hopper_kernel, grid=(programs, 1, 1), arguments=arguments, options=options)

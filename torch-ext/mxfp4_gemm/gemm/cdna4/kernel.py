@@ -57,6 +57,7 @@ def cdna4_kernel(
     plane_stride: tl.tensor,
     output: tl.tuple,
     stack: tl.tuple,
+    sources: tl.tensor,
     EPILOGUE: tl.constexpr,
     LOOP: tl.constexpr,
     ROW_TILES: tl.constexpr,
@@ -78,7 +79,9 @@ def cdna4_kernel(
         tl.assume(row >= 0)
         w += matrix * LOOP.w.matrix_stride
         w_scales += matrix * LOOP.w_scales.matrix_stride
-    total = multiply(x, x_scales, rotation, plane_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP)
+    total = multiply(
+        x, x_scales, sources, rotation, plane_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP
+    )
     rows = row + tl.arange(0, LOOP.block_m)[:, None]
     columns = column + tl.arange(0, LOOP.block_n)[None, :]
     inside = rows < end

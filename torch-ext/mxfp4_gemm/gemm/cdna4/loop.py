@@ -10,7 +10,7 @@ import triton.language as tl
 from ..codec import decode
 from ..rotate import load_matrix, rotated
 from .convert import quantize_tile, quarters
-from .tiles import hidden_one, load_row_scales, load_scales, load_weights, load_x
+from .tiles import hidden_one, load_scales, load_weights, load_x, rows_of_x
 
 # Triton 3.6 can move the last scaled MFMAs into the branch of a masked global store. Masked-off lanes then hand them
 # stale scales, and the sums are wrong. An empty assembly statement that uses the sums holds them in place.
@@ -47,6 +47,7 @@ def _holds_values(w: tl.tensor) -> tl.tensor:
 def _main_loop(
     x: tl.tuple,
     x_scales: tl.tuple,
+    sources: tl.tensor,
     rotation: tl.tuple,
     plane_stride: tl.tensor,
     w: tl.tensor,
@@ -70,8 +71,9 @@ def _main_loop(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     extremes = tl.zeros((BLOCK_N, STEP // 32), tl.uint32)
     FP8: tl.constexpr = x.pointer.dtype.element_ty == tl.float8e4nv
-    if FP8:
-        a_scales = load_row_scales(x_scales.pointer, row, m, STEP, LOOP)
+    x_rows = rows_of_x(sources, row, m, LOOP)
+    if FP8:  # all of a row's blocks have its one scale
+        a_scales = tl.load(x_scales.pointer + x_rows).broadcast_to(BLOCK_M, STEP // 32)
     if rotation is not None:
         matrix = load_matrix(rotation, LOOP.side)
     steps = LOOP.span // STEP
@@ -81,10 +83,10 @@ def _main_loop(
         steps = hidden_one(m)
     for step in tl.range(steps, num_stages=1 if IN_SOFTWARE else None):
         k = start + step * STEP
-        a = load_x(x, 0, row, m, k, STEP, LOOP)
+        a = load_x(x, 0, x_rows, k, STEP, LOOP)
         if x_scales is not None and not FP8:
             pointer, row_stride, column_stride = x_scales
-            a_scales = load_scales(pointer, row_stride, column_stride, row, m, k, BLOCK_M, STEP, X_SCALES, LOOP)
+            a_scales = load_scales(pointer, row_stride, column_stride, row, m, k, BLOCK_M, STEP, X_SCALES, LOOP, x_rows)
         b = load_weights(w, column, k, STEP, LOOP)
         b_scales = load_scales(
             w_scales, W_SCALES.row_stride, W_SCALES.column_stride, column, LOOP.n, k, BLOCK_N, STEP, W_SCALES, LOOP
@@ -95,7 +97,7 @@ def _main_loop(
                 extremes = tl.maximum(extremes, b_scales.to(tl.uint32) - _LEAST_TRUSTED_SCALE * _holds_values(b))
                 b_scales = tl.maximum(b_scales, _LEAST_TRUSTED_SCALE).to(tl.uint8)
             if plane_stride is not None:
-                remainder = load_x(x, plane_stride, row, m, k, STEP, LOOP)
+                remainder = load_x(x, plane_stride, x_rows, k, STEP, LOOP)
                 total = _multiply_floats(remainder, b, b_scales, total, IN_SOFTWARE)
             total = _multiply_floats(a, b, b_scales, total, IN_SOFTWARE)
         else:
@@ -111,6 +113,7 @@ def _main_loop(
 def multiply(
     x: tl.tuple,
     x_scales: tl.tuple,
+    sources: tl.tensor,
     rotation: tl.tuple,
     plane_stride: tl.tensor,
     w: tl.tensor,
@@ -123,18 +126,19 @@ def multiply(
 ) -> tl.tensor:
     """x[row : row + BLOCK_M] times w[column : column + BLOCK_N] transposed, over `LOOP.span` of K from `start`.
 
+    With `sources`, those rows are the ones that it names.
     No row of x from `m` on is read. x is MXFP4 if it comes with scales, or e4m3 with one for each row. With a
     `plane_stride` it is the sum of two bf16 matrices that far apart, which is how fp16 keeps all its bits.
     """
     total, extremes = _main_loop(
-        x, x_scales, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
+        x, x_scales, sources, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
     )
     if LOOP.weight_only:
         # Scales 2 to 252 make normal bf16 numbers of every code. The hardware's decode is trusted with nothing else:
         # a tile that needs another scale is done again in plain arithmetic.
         if tl.max(extremes) > _MOST_TRUSTED_SCALE - _LEAST_TRUSTED_SCALE:
             total, _ = _main_loop(
-                x, x_scales, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True
+                x, x_scales, sources, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True
             )
     if _SINKS_MFMA:
         total = tl.inline_asm_elementwise("", "=v,0", [total], tl.float32, is_pure=False, pack=1)

@@ -34,22 +34,19 @@ def _load(pointers: tl.tensor, inside: tl.tensor, LOOP: tl.constexpr, STREAM: tl
 
 
 @triton.jit
+def rows_of_x(sources: tl.tensor, first: tl.tensor, m: tl.tensor, LOOP: tl.constexpr) -> tl.tensor:
+    rows = _rows(first, m, LOOP.block_m, 1)
+    return rows if sources is None else tl.load(sources + rows).to(rows.dtype)
+
+
+@triton.jit
 def load_x(
-    x: tl.tuple, plane: tl.tensor, first: tl.tensor, m: tl.tensor, k: tl.tensor, STEP: tl.constexpr, LOOP: tl.constexpr
+    x: tl.tuple, plane: tl.tensor, rows: tl.tensor, k: tl.tensor, STEP: tl.constexpr, LOOP: tl.constexpr
 ) -> tl.tensor:
     """(block_m, STEP) floats, or (block_m, STEP / 2) bytes. `plane` is added to every offset."""
     PACKING: tl.constexpr = 2 if x.pointer.dtype.element_ty == tl.uint8 else 1
     columns = k // PACKING + tl.arange(0, STEP // PACKING)[None, :]
-    pointers = element(x, _rows(first, m, LOOP.block_m, 1), columns) + plane
-    return _load(pointers, columns < LOOP.k // PACKING, LOOP, False)
-
-
-@triton.jit
-def load_row_scales(
-    scales: tl.tensor, first: tl.tensor, m: tl.tensor, STEP: tl.constexpr, LOOP: tl.constexpr
-) -> tl.tensor:
-    """W4A8's scales as the matrix instruction takes them, (block_m, STEP / 32): all of a row's blocks have the same."""
-    return tl.load(scales + _rows(first, m, LOOP.block_m, 1)).broadcast_to(LOOP.block_m, STEP // 32)
+    return _load(element(x, rows, columns) + plane, columns < LOOP.k // PACKING, LOOP, False)
 
 
 @triton.jit
@@ -86,8 +83,12 @@ def load_scales(
     STEP: tl.constexpr,
     ADDRESSING: tl.constexpr,
     LOOP: tl.constexpr,
+    rows: tl.tensor = None,
 ) -> tl.tensor:
-    """(ROWS, STEP / 32) bytes, with 127 past K: shuffled scales keep padding there, which may be NaN."""
+    """(ROWS, STEP / 32) bytes, with 127 past K: shuffled scales keep padding there, which may be NaN.
+
+    Plain scales may be given other `rows` than those from `first` on.
+    """
     blocks = k // 32 + tl.arange(0, STEP // 32)[None, :]
     if ADDRESSING.layout == "shuffled" and ROWS % 32 == 0 and STEP % 256 == 0:
         # 32 rows by 8 blocks make a run of 256 bytes, in which each lane finds its four scales in one word.
@@ -96,7 +97,8 @@ def load_scales(
         tile = _load(scales + offsets, place < (LOOP.k + 255) // 256 * 256, LOOP, False)
         tile = tile.reshape(ROWS // 32, STEP // 256, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2).reshape(ROWS, STEP // 32)
     else:
-        offsets = strided_scale_offsets(_rows(first, count, ROWS, 1), blocks, row_stride, column_stride, ADDRESSING)
+        taken = _rows(first, count, ROWS, 1) if rows is None else rows
+        offsets = strided_scale_offsets(taken, blocks, row_stride, column_stride, ADDRESSING)
         tile = _load(scales + offsets, blocks < LOOP.k // 32, LOOP, False)
     if LOOP.overruns:
         tile = tl.where(blocks < LOOP.k // 32, tile, 127)

@@ -105,7 +105,10 @@ def _compute(
         segment = segments.segment(index, work, operands, stack, SPEC)
         if index == 0:
             dependent_launch.wait()
-        if not SPEC.repairs or segment.steps > 0:
+        if SPEC.shortens and segment.height <= ring.x[0].shape[1]:
+            short = Ring(x=(ring.x[0],), w=ring.w, scales=ring.scales, filled=ring.filled, emptied=ring.emptied)
+            turn = _compute_segment(segment, operands, stack, output, short, turn, work, GROUP, SPEC, EPILOGUE)
+        elif not SPEC.repairs or segment.steps > 0:
             turn = _compute_segment(segment, operands, stack, output, ring, turn, work, GROUP, SPEC, EPILOGUE)
     if GROUP == 0:
         take_baton(GROUP, SPEC)  # so that no barrier is left half passed
@@ -157,13 +160,15 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
     return Ring(x=x_tiles, w=w_tiles, scales=scale_tiles, filled=filled, emptied=emptied)
 
 
-@gluon.jit(do_not_specialize=["x_stride", "m", "splits", "held_waves", *Deal._fields])
+@gluon.jit(do_not_specialize=["x_stride", "x_rows", "m", "splits", "held_waves", *Deal._fields])
 def hopper_kernel(
     x: gl.tensor,
     first_map: gl.tensor,
     second_map: gl.tensor,
     third_map: gl.tensor,
     x_stride: gl.tensor,
+    x_rows: gl.tensor,
+    sources: gl.tensor,
     x_row_scales: gl.tensor,
     w: gl.tensor,
     w_scales: gl.tensor,
@@ -195,7 +200,16 @@ def hopper_kernel(
     maps += () if second_map is None else (second_map,)
     maps += () if third_map is None else (third_map,)
     operands = Operands(
-        x=x, x_maps=maps, x_stride=x_stride, x_row_scales=x_row_scales, w=w, w_scales=w_scales, m=m, scratch=scratch
+        x=x,
+        x_maps=maps,
+        x_stride=x_stride,
+        x_rows=x_rows if SPEC.gathers else m,
+        sources=sources if SPEC.gathers else m,
+        x_row_scales=x_row_scales,
+        w=w,
+        w_scales=w_scales,
+        m=m,
+        scratch=scratch,
     )
     if segments.count(work, SPEC) > 0:  # memory then works while the warps are set up
         prefetch(operands, segments.segment(0, work, operands, stack, SPEC), SPEC)

@@ -56,6 +56,31 @@ def _copy_x(
 
 
 @gluon.jit
+def _load_sources(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """The row of x for each token of a slab, or -1, in the threads that copy it."""
+    rows, _ = indices(TOKENS, SPEC.block_k, layouts.coalesced(SPEC.block_k, 16 if SPEC.fp8 else 8, 8))
+    rows += layouts.slab_start(SPEC.block_m, TOKENS)
+    return gl.load(operands.sources + segment.first_m + rows, mask=rows < segment.height, other=-1)
+
+
+@gluon.jit
+def _gather_x(
+    tile: gl.shared_memory_descriptor,
+    x: gl.tensor,
+    stride: gl.tensor,
+    sources: gl.tensor,
+    k: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
+    _, columns = indices(tile.shape[0], SPEC.block_k, layouts.coalesced(SPEC.block_k, VECTOR, 8))
+    inside = sources >= 0
+    if SPEC.x_columns % SPEC.block_k:
+        inside &= columns // 32 * 32 < SPEC.x_columns - k
+    _copy(tile, x + k + columns + sources.to(gl.uint32).to(gl.int64) * _anew(stride) * VECTOR, mask=inside)
+
+
+@gluon.jit
 def _copy_x_by_maps(
     operands: Operands, ring: Ring, stage: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
 ) -> None:
@@ -116,6 +141,7 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
         if index == 0:
             dependent_launch.wait()
             dependent_launch.release()
+        sources = [_load_sources(operands, segment, t.shape[1], SPEC) if SPEC.gathers else 0 for t in ring.x]
         for step in range(segment.steps):
             k, stage = segment.k + step * SPEC.block_k, turn.stage
             mbarrier.wait(ring.emptied.index(stage), turn.phase)
@@ -128,9 +154,12 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
             for plane in gl.static_range(0 if SPEC.overhang else SPEC.planes):
                 for slab in gl.static_range(len(ring.x)):
                     tile = ring.x[slab].index(stage * SPEC.planes + plane)
-                    start = layouts.slab_start(SPEC.block_m, tile.shape[0])
-                    x = operands.x + (segment.first_m + plane * operands.m + start) * stride * VECTOR
-                    _copy_x(tile, x, stride, segment.height - start, k, SPEC)
+                    start, first = layouts.slab_start(SPEC.block_m, tile.shape[0]), plane * operands.x_rows.to(gl.int64)
+                    if SPEC.gathers:
+                        _gather_x(tile, operands.x + first * stride * VECTOR, stride, sources[slab], k, SPEC)
+                    else:
+                        x = operands.x + (segment.first_m + first + start) * stride * VECTOR
+                        _copy_x(tile, x, stride, segment.height - start, k, SPEC)
             async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
             if SPEC.scale_read == "bytes":
                 mbarrier.arrive(ring.filled.index(stage))  # for the plain stores

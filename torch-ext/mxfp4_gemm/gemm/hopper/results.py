@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..addresses import row_scale_offsets
-from ..epilogue import finish
+from ..addresses import element, row_scale_offsets
+from ..epilogue import finish, results
 from ..schedule import rows_of_y
 from . import layouts
 from .decode import BF16_HEADROOM, FP16_SCALE
@@ -12,6 +12,7 @@ from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
 
+_GATED_AT_ONCE = gl.constexpr(64)  # tokens
 _SAFE_EXPONENT = gl.constexpr(76)  # FP8's sums lie within 2^-30 and 2^50
 
 
@@ -35,7 +36,29 @@ def _along(exponents: gl.tensor, AXIS: gl.constexpr, RESULTS: gl.constexpr) -> g
 def load_x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """Of one slab, with at most one for each thread, so that they can be held while the loop runs."""
     tokens = layouts.slab_start(SPEC.block_m, TOKENS) + gl.arange(0, TOKENS, layouts.in_order(1))
-    return gl.load(operands.x_row_scales + segment.first_m + tokens, mask=tokens < segment.height, other=0)
+    rows, present = segment.first_m + tokens, tokens < segment.height
+    if SPEC.gathers:
+        rows = gl.load(operands.sources + rows, mask=present, other=0).to(gl.int64)
+    return gl.load(operands.x_row_scales + rows, mask=present, other=0)
+
+
+@gluon.jit
+def _store_gated(
+    tile: gl.tensor, START: gl.constexpr, segment: Segment, output: gl.tuple, GROUP: gl.constexpr, SPEC: gl.constexpr
+) -> None:
+    """A warp has only half a sector of each row, so these results pass through shared memory, some tokens at a time."""
+    TOKENS: gl.constexpr = tile.shape[0]
+    if TOKENS > _GATED_AT_ONCE:
+        upper, lower = gl.split(tile.reshape(2, TOKENS // 2, tile.shape[1]).permute(1, 2, 0))
+        _store_gated(upper, START, segment, output, GROUP, SPEC)
+        _store_gated(lower, START + TOKENS // 2, segment, output, GROUP, SPEC)
+    else:
+        LAYOUT: gl.constexpr = layouts.coalesced(tile.shape[1], 8, 4)
+        tokens, features = indices(TOKENS, tile.shape[1], LAYOUT)
+        first = gl.multiple_of((segment.first_n + GROUP * SPEC.rows) // 2, tile.shape[1])
+        pointers = element(output.y, segment.first_m + START + tokens, first + features)
+        inside = (START + tokens < segment.height) & (first < SPEC.n // 2)
+        gl.store(pointers, gl.convert_layout(tile, LAYOUT), mask=inside)
 
 
 @gluon.jit
@@ -75,4 +98,8 @@ def finish_slab(
     if SPEC.spans > 1:
         rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
     rows, inside = rows_of_y(rows, segment.matrix, operands.m, stack), present & (columns < SPEC.n)
-    finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE)
+    if EPILOGUE.gates:
+        gated = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE)
+        _store_gated(gated, layouts.slab_start(SPEC.block_m, sums.shape[1]), segment, output, GROUP, SPEC)
+    else:
+        finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE)

@@ -1,0 +1,73 @@
+"""`Experts` and the stacks' gradient, through the machine code. The interpreter refuses any access outside a tensor."""
+
+import pytest
+import torch
+
+import expert_layers as layers
+import mxfp4_gemm
+import offline
+from expert_layers import every_layer, every_product, layer, routed
+
+from .cases import kernels, pinned_triton
+from .device import TARGET, mi355x
+
+
+class Layer:
+    """Keeps the runs of its last call."""
+
+    @torch.no_grad()
+    def __call__(self, arguments, *tensors, **options):
+        with mi355x() as self.runs:
+            return mxfp4_gemm.Experts(**arguments)(*tensors, **options)
+
+
+@pytest.fixture
+def run():
+    return Layer()
+
+
+@every_layer
+def test_each_kind_of_layer(run, tokens, top_k, dtype, choices):
+    layers.check_layer(run, tokens, top_k, dtype, choices)
+    # Few tokens leave the chip empty, so a long K is split.
+    assert ("reduce" in kernels(run.runs)) == (8192 in choices.values())
+
+
+@every_product
+def test_routings(run, quantize_input):
+    layers.check_routings(run, quantize_input)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_an_expert_map(run, dtype):
+    layers.check_expert_map(run, dtype)
+
+
+def test_many_picks(run):
+    layers.check_many_picks(run, 1100)
+
+
+def test_fp16_does_not_overflow_on_the_way(run):
+    layers.check_fp16_does_not_overflow_on_the_way(run)
+
+
+def test_batch_invariant_rows_keep_their_bits(run):
+    layers.check_batch_invariance(run, 40, False)
+
+
+@pytest.mark.parametrize("dtype, hidden", [(torch.bfloat16, 128), (torch.float16, 96)], ids=["shuffled", "plain"])
+def test_gradients(dtype, hidden):
+    arguments = layer(hidden=hidden, inner=64)
+    with mi355x() as runs:
+        module = mxfp4_gemm.Experts(**arguments)
+        layers.assert_gradients(module, module, arguments, *routed(arguments, 30, 2, dtype, among=6))
+    assert kernels(runs).count("transposed") == 2
+
+
+@pinned_triton
+@every_product
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_a_real_size_has_no_spills(tokens, quantize_input):
+    arguments = layer(experts=8, hidden=2880, inner=2880, quantize_input=quantize_input, **layers.GPT_OSS)
+    launches = offline.compile_call(TARGET, lambda: mxfp4_gemm.Experts(**arguments)(*routed(arguments, tokens, 4)))
+    assert launches and all(".vgpr_spill_count: 0" in compiled.asm["amdgcn"] for _, compiled in launches)

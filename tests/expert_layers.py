@@ -1,0 +1,137 @@
+"""Layers of experts and routings, and what every backend must make of them.
+
+A check takes `run(arguments, x, ids, weights, **options)`, which builds `Experts(**arguments)` on a backend, calls it
+and returns the result on the CPU.
+"""
+
+import pytest
+import torch
+
+import oracle
+
+BF16, FP16 = torch.bfloat16, torch.float16
+GPT_OSS = {"interleaved": True, "alpha": 1.702, "beta": 1.0, "limit": 1.5}
+# Of a row's norm, and of the whole result's. A hidden value whose sum lies near a tie may round the other way, which
+# quantising magnifies. Leaving out the quantising would cost 0.045 with FP8, and 0.2 with MXFP4.
+TOLERANCE = {False: (0.004, 0.003), "fp8": (0.025, 0.012), True: (0.05, 0.015)}
+
+
+def layer(experts=5, hidden=352, inner=160, biases=True, **choices):
+    """The arguments of `Experts`. Sums are about one, where the activations bend and the limit acts."""
+    generator = torch.Generator().manual_seed(experts + hidden)
+
+    def weight(n, k):
+        data = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, generator=generator)
+        least = 125 - k.bit_length() // 2
+        return data, torch.randint(least, least + 2, (experts, n, k // 32), dtype=torch.uint8, generator=generator)
+
+    arguments = {"gate_up": weight(2 * inner, hidden), "down": weight(hidden, inner)}
+    for name, n in (("gate_up_bias", 2 * inner), ("down_bias", hidden)) if biases else ():
+        arguments[name] = (torch.randn(experts, n, generator=generator) / 2).bfloat16()
+    return arguments | choices
+
+
+def routed(arguments, tokens, top_k, dtype=BF16, among=None, seed=0):
+    """x, ids and weights. A token may name an expert twice."""
+    generator, (experts, hidden, _) = torch.Generator().manual_seed(tokens + seed), arguments["down"][0].shape
+    ids = torch.randint(among or experts, (tokens, top_k), generator=generator)
+    weights = torch.randn(tokens, top_k, generator=generator).softmax(1)
+    return torch.randn(tokens, hidden, generator=generator).to(dtype), ids, weights
+
+
+def assert_close(y, expected, quantize_input=False):
+    y, expected = y.detach().cpu().double(), expected.detach()
+    assert y.shape == expected.shape and torch.equal(y.isnan(), expected.isnan())
+    errors, sizes = (y - expected).nan_to_num().norm(dim=-1), expected.nan_to_num().norm(dim=-1)
+    assert (errors <= TOLERANCE[quantize_input][0] * sizes).all(), (errors / sizes).nan_to_num().max()
+    assert errors.norm() <= TOLERANCE[quantize_input][1] * sizes.norm()
+
+
+def agrees(run, arguments, x, ids, weights, **options):
+    y = run(arguments, x, ids, weights, **options)
+    assert y.dtype == x.dtype
+    assert_close(y, oracle.experts(x, ids, weights, **arguments, **options), arguments.get("quantize_input", False))
+    return y
+
+
+def check_layer(run, tokens, top_k, dtype, choices):
+    arguments = layer(**choices)
+    agrees(run, arguments, *routed(arguments, tokens, top_k, dtype))
+
+
+def check_routings(run, quantize_input):
+    """Every token on one expert, and so empty experts; a repeated id; and ids that are nobody's, with any weight."""
+    arguments = layer(quantize_input=quantize_input)
+    x, ids, weights = routed(arguments, 70, 2)
+    agrees(run, arguments, x, torch.full_like(ids, 3), weights)
+    assert not agrees(run, arguments, x, torch.full_like(ids, -1), weights).any()
+    ids[:6, 0] = torch.tensor([-1, 5, -(2**63), 2**63 - 1, 2**32 + 1, -5])
+    ids[0, 1], x[0], x[9], weights[:6, 0] = 64, torch.nan, torch.nan, torch.tensor([torch.nan, torch.inf] * 3)
+    y = agrees(run, arguments, x, ids, weights)
+    assert not y[0].any() and y.isnan().any(1).nonzero().tolist() == [[9]]
+
+
+def check_expert_map(run, dtype):
+    arguments = layer()
+    x, ids, weights = routed(arguments, 33, 6, among=18)
+    expert_map = torch.tensor([-1, 4, -1, 0, 1, -1, 5, 2, -7, 3, 3, -1, 100, -1, -1, 0], dtype=dtype)
+    ids[0, :2] = torch.tensor([-1, 2**31 - 1])
+    agrees(run, arguments, x, ids.to(dtype), weights.bfloat16(), expert_map=expert_map)
+
+
+def check_many_picks(run, tokens):
+    """More than the routing kernel takes at a time, with most on one expert."""
+    arguments = layer(experts=3, hidden=32, inner=32)
+    x, ids, weights = routed(arguments, tokens, 8, among=200)
+    ids[:, 1] = 1
+    y, expected = run(arguments, x, ids, weights), oracle.experts(x, ids, weights, **arguments)
+    assert ((y - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all()
+
+
+def check_fp16_does_not_overflow_on_the_way(run):
+    arguments = layer(biases=False)
+    arguments["down"] = arguments["down"][0], arguments["down"][1] + 20
+    x, ids, weights = routed(arguments, 9, 2, FP16)
+    assert oracle.experts(x, ids, torch.ones_like(weights), **arguments).abs().max() > 4 * 65504
+    assert agrees(run, arguments, x, ids, weights / 4096).isfinite().all()
+
+
+def check_batch_invariance(run, tokens, quantize_input):
+    arguments = layer(hidden=1056, quantize_input=quantize_input, batch_invariant=True)
+    arguments["gate_up"][1][:, :, ::3] -= 9  # so that sums round, and their order shows
+    x, ids, weights = routed(arguments, tokens, 3)
+    first = agrees(run, arguments, x[-1:], ids[-1:], weights[-1:])
+    wide = [run(arguments, x[-m:], ids[-m:], weights[-m:], out=torch.empty(m, 1056))[-1:] for m in (1, 9, tokens)]
+    assert all(torch.equal(row, wide[0]) for row in wide) and torch.equal(wide[0].bfloat16(), first)
+
+
+def assert_gradients(call, module, arguments, x, ids, weights, **options):
+    """Of x, the weights and both biases. `call` is `module`, perhaps compiled."""
+    device, upstream = module.down_bias.device, torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+    leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in (x, weights)]
+    placed = {name: value.to(device) for name, value in options.items()}
+    y = call(leaves[0], ids.to(device), leaves[1], **placed)
+    found = torch.autograd.grad(y, [*leaves, module.gate_up_bias, module.down_bias], upstream.to(y))
+    exact = [each.double().requires_grad_() for each in (x, weights, arguments["gate_up_bias"], arguments["down_bias"])]
+    changed = arguments | {"gate_up_bias": exact[2], "down_bias": exact[3], "dtype": x.dtype}
+    expected = oracle.experts(exact[0], ids, exact[1], **changed, **options)
+    for ours, theirs in zip(found, torch.autograd.grad(expected, exact, upstream.to(y.dtype).double()), strict=True):
+        assert (ours.cpu() - theirs).norm() < (0.02 if arguments.get("quantize_input") else 0.01) * theirs.norm()
+
+
+every_layer = pytest.mark.parametrize(
+    "tokens, top_k, dtype, choices",
+    [
+        *((1, 4, BF16, {"quantize_input": product, **GPT_OSS}) for product in TOLERANCE),
+        *((150, 6, BF16, {"quantize_input": product}) for product in TOLERANCE),
+        *((21, 8, FP16, {"quantize_input": product, "biases": False}) for product in TOLERANCE),
+        (40, 1, BF16, {"activation": "gelu", "limit": 1.0}),
+        (40, 3, FP16, {"activation": "gelu_tanh", "beta": 0.5, "interleaved": True}),
+        (3, 2, BF16, {"hidden": 8192, "inner": 32, "experts": 2}),
+        (1, 1, BF16, {"hidden": 64, "inner": 8192, "experts": 2, "quantize_input": True, "input_rounding": "floor"}),
+        (9, 8, BF16, {"experts": 512, "hidden": 64, "inner": 32}),
+        (7, 11, BF16, {"experts": 1}),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else str(value).split(".")[-1],
+)
+every_product = pytest.mark.parametrize("quantize_input", TOLERANCE)

@@ -1,0 +1,263 @@
+"""`Experts`, on each backend of this machine."""
+
+import copy
+import importlib
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import calls
+import expert_layers as layers
+import mxfp4_gemm as mx
+import oracle
+from expert_layers import GPT_OSS, every_layer, every_product, layer, routed
+from model_kit import assert_same_state
+
+
+@pytest.fixture
+def run(backend):
+    def call(arguments, *tensors, **options):
+        module, placed = mx.Experts(**arguments).to(backend.device), {k: backend.put(v) for k, v in options.items()}
+        with torch.no_grad():
+            first, again = (module(*backend.put(*tensors), **placed).clone() for _ in range(2))
+        assert torch.equal(first.nan_to_num(), again.nan_to_num())  # the second call repeats the first's launches
+        return first.cpu()
+
+    return call
+
+
+@every_layer
+def test_odd_shapes_of_each_kind_of_layer(run, tokens, top_k, dtype, choices):
+    layers.check_layer(run, tokens, top_k, dtype, choices)
+
+
+@every_product
+def test_odd_routings(run, quantize_input):
+    layers.check_routings(run, quantize_input)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_odd_ids_through_an_expert_map(run, dtype):
+    layers.check_expert_map(run, dtype)
+
+
+@pytest.mark.parametrize("tokens", [129, 2500])
+def test_odd_counts_of_picks(run, tokens):
+    layers.check_many_picks(run, tokens)
+
+
+def test_many_tokens_whose_rows_are_kept_as_bf16(run):
+    layers.check_layer(run, 1100, 6, torch.bfloat16, GPT_OSS)
+
+
+def test_fp16_does_not_overflow_on_the_way(run):
+    layers.check_fp16_does_not_overflow_on_the_way(run)
+
+
+def test_odd_scales_with_fp16(run):
+    """Such weights don't fit fp16, so x is gathered from two planes."""
+    arguments = layer()
+    arguments["gate_up"][1][:, :, 1] = arguments["down"][1][:, :, 1] = 3
+    layers.agrees(run, arguments, *routed(arguments, 50, 3, torch.float16))
+
+
+@every_product
+def test_batch_invariant_rows_keep_their_bits(run, quantize_input):
+    layers.check_batch_invariance(run, 300, quantize_input)
+
+
+@pytest.mark.parametrize("tokens, top_k, mapped", [(0, 2, None), (4, 0, None), (4, 2, 0)])
+def test_no_picks(run, tokens, top_k, mapped):
+    options = {} if mapped is None else {"expert_map": torch.zeros(mapped, dtype=torch.int32)}
+    y = run(layer(), *routed(layer(), tokens, top_k), **options)
+    assert y.shape == (tokens, 352) and not y.any()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("place", [calls.misaligned, calls.column_major])
+def test_odd_strides_leading_dimensions_and_out(backend, place):
+    arguments = layer()
+    x, ids, weights = routed(arguments, 12, 3)
+    module, expected = mx.Experts(**arguments).to(backend.device), oracle.experts(x, ids, weights, **arguments)
+    for shape in (12, 352), (3, 4, 352):
+        given = [place(tensor) for tensor in backend.put(x.view(shape), ids, weights.double())]
+        out = place(torch.zeros(shape, device=backend.device))
+        assert module(*given, out=out) is out
+        for y in out, module(*given), module(given[0].float(), *given[1:]):
+            layers.assert_close(y, expected.view(shape))
+
+
+@pytest.mark.parametrize(
+    "dtype, choices",
+    [
+        (torch.bfloat16, GPT_OSS),
+        (torch.float16, {"activation": "gelu"}),
+        (torch.bfloat16, {"quantize_input": "fp8"}),
+        (torch.bfloat16, {"quantize_input": True}),
+    ],
+)
+def test_gradients(backend, dtype, choices):
+    arguments = layer(**choices)
+    module, (x, ids, weights) = mx.Experts(**arguments).to(backend.device), routed(arguments, 40, 3, dtype, among=8)
+    weights[ids == 7] = torch.nan
+    layers.assert_gradients(module, module, arguments, x, ids, weights, expert_map=torch.tensor([4, -1, 0, 1, 3, 3]))
+
+
+def test_it_compiles_whole_with_dynamic_tokens(backend):
+    arguments, graphs = layer(**GPT_OSS), []
+    module = mx.Experts(**arguments).to(backend.device)
+
+    def compiler(graph, example):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example)
+
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens in 7, 40, 9:
+        graphs.clear()
+        layers.assert_gradients(compiled, module, arguments, *routed(arguments, tokens, 3))
+        assert bool(graphs) == (tokens == 7)
+
+
+def test_nothing_dequantised_or_sorted_is_kept_for_backward():
+    module, given, kept = mx.Experts(**layer()), routed(layer(), 40, 3), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.data_ptr()), lambda _: None):
+        module(*given)
+    assert kept and set(kept) <= {tensor.data_ptr() for tensor in (*given, *module.buffers(), *module.parameters())}
+
+
+def test_backward_through_out_raises():
+    x, ids, weights = routed(layer(), 4, 2)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        mx.Experts(**layer())(x, ids, weights, out=torch.empty_like(x)).sum().backward()
+
+
+@torch.no_grad()
+@every_product
+def test_a_captured_graph_follows_the_routing_and_a_reload(gpu, quantize_input):
+    arguments = layer(quantize_input=quantize_input)
+    module, given = mx.Experts(**arguments).to(gpu.device), gpu.put(*routed(arguments, 21, 8))
+    module(*given)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = module(*given)
+    for seed, among in enumerate((5, 1, 40)):
+        arguments["down"] = arguments["down"][0].roll(1, 0), arguments["down"][1]
+        module.load_state_dict(mx.Experts(**arguments).state_dict())
+        fresh = routed(arguments, 21, 8, among=among, seed=seed)
+        for static, values in zip(given, fresh, strict=True):
+            static.copy_(values)
+        graph.replay()
+        layers.assert_close(y, oracle.experts(*fresh, **arguments), quantize_input)
+
+
+@torch.no_grad()
+@every_product
+def test_a_layer_is_at_most_six_launches(hopper, launches, quantize_input):
+    mx.Experts(**layer(quantize_input=quantize_input)).to(hopper.device)(*hopper.put(*routed(layer(), 150, 6)))
+    assert len(launches) == (6 if quantize_input else 4)
+
+
+@torch.no_grad()
+def test_nothing_compiles_after_warmup_of_a_model(gpu, monkeypatch):
+    experts = mx.Experts(**layer(experts=16, hidden=96, inner=64, quantize_input="fp8"))
+    model = nn.ModuleList([experts, mx.Linear(96, 72, dtype=torch.bfloat16)]).to(gpu.device)
+    compiled, knobs = [], importlib.import_module("triton").knobs.runtime
+    monkeypatch.setattr(knobs, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    mx.warmup(model, 24)
+    assert compiled
+    compiled.clear()
+    for tokens in range(25):
+        x, ids, weights = gpu.put(*routed(layer(experts=16, hidden=96), tokens, (1, 6, 8)[tokens % 3]))
+        model[1](experts(x, ids.int() if tokens % 2 else ids, weights))
+    assert not compiled
+
+
+@pytest.mark.parametrize(
+    "weights, options, kind, message",
+    [
+        (nn.Linear(32, 32), {}, ValueError, "no packed layer"),
+        (mx.Linear(32, 32), {"activation": "relu"}, TypeError, "activation is for weights"),
+        ([mx.Linear(32, 32)], {"top_k": 0}, ValueError, "top_k is 0"),
+    ],
+)
+def test_warmup_refuses_what_it_could_not_warm(weights, options, kind, message):
+    with pytest.raises(kind, match=message):
+        mx.warmup(weights, 4, **options)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_state_is_the_callers_own_in_every_layout(layout, interleaved):
+    arguments = layer(hidden=128, inner=64, interleaved=interleaved)
+    state = {name: arguments[name] for name in ("gate_up_bias", "down_bias")}
+    for name in "gate_up", "down":
+        state[f"{name}_weight"], state[f"{name}_weight_scale"] = arguments[name]
+    given = copy.deepcopy(arguments)
+    module = mx.Experts(**given)
+    for tensor in (*given["gate_up"], *given["down"], given["down_bias"]):
+        tensor.zero_()
+    blank = mx.Experts(**given).to("meta").to_empty(device="cpu")
+    blank.load_state_dict(state)
+    for twin in module, blank, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module.float().bfloat16():
+        assert_same_state(twin.state_dict(), state)
+
+
+def test_a_moved_copied_or_reloaded_layer_gives_the_same(place):
+    arguments, given = layer(), routed(layer(), 7, 2)
+    module, fresh = mx.Experts(**arguments).to(place), mx.Experts(**layer()).to("meta")
+    fresh.load_state_dict(module.state_dict(), assign=True)
+    for twin in fresh, pickle.loads(pickle.dumps(module)), copy.deepcopy(module).cpu().half().to(place):
+        layers.assert_close(twin(*(each.to(place) for each in given)), oracle.experts(*given, **arguments))
+
+
+PAIR = layer()["gate_up"]
+
+
+@pytest.mark.parametrize(
+    "changes, kind, message",
+    [
+        ({"gate_up": PAIR[0]}, TypeError, "gate_up is Tensor; expected the pair"),
+        ({"gate_up": (PAIR[0][0], PAIR[1][0])}, ValueError, r"expected \(E, 2I, H/2\)"),
+        ({"gate_up": (PAIR[0].float(), PAIR[1])}, TypeError, "in gate_up, .*looks unquantised"),
+        ({"gate_up": (PAIR[0], PAIR[1][:4])}, ValueError, "in gate_up, scales has shape"),
+        ({"gate_up": (PAIR[0][:, :160], PAIR[1][:, :160])}, ValueError, r"\(5, 160, 352\).*\(5, 320, 352\)"),
+        ({"down": tuple(part[:0] for part in PAIR)}, ValueError, "sizes of at least one"),
+        ({"down_bias": torch.zeros(352)}, ValueError, "down_bias has shape.*a row for each expert"),
+        ({"activation": "relu"}, ValueError, "activation is 'relu'"),
+        ({"activation": "gelu", "alpha": 2}, ValueError, "only 'silu'"),
+        ({"limit": -1}, ValueError, "limit is -1"),
+        ({"beta": float("nan")}, ValueError, "beta is nan"),
+        ({"input_rounding": "floor"}, ValueError, "only quantize_input=True"),
+    ],
+)
+def test_a_bad_layer_is_refused(changes, kind, message):
+    with pytest.raises(kind, match=message):
+        mx.Experts(**layer() | changes)
+
+
+X, IDS, WEIGHTS = routed(layer(), 4, 2)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "changes, kind, message",
+    [
+        ({"x": X[:, :320]}, ValueError, r"expected \(..., 352\)"),
+        ({"ids": IDS[:3]}, ValueError, r"expected \(4, top_k\)"),
+        ({"ids": IDS.flatten()}, ValueError, r"expected \(4, top_k\)"),
+        ({"ids": WEIGHTS, "weights": IDS}, TypeError, "ids' dtype is torch.float32"),
+        ({"ids": IDS.tolist()}, TypeError, "ids is list"),
+        ({"weights": torch.ones(4, 5)}, ValueError, r"weights has shape \(4, 5\); expected \(4, 2\)"),
+        ({"weights": WEIGHTS.to("meta")}, ValueError, "weights is on meta"),
+        ({"expert_map": torch.zeros(5)}, TypeError, "expert_map's dtype"),
+        ({"expert_map": IDS}, ValueError, "expert_map has shape"),
+        ({"out": torch.zeros(5, 352)}, ValueError, "out has shape"),
+        ({"out": X}, ValueError, "out overlaps x"),
+    ],
+)
+def test_a_bad_call_is_refused_before_anything_is_written(changes, kind, message):
+    given = {"x": X, "ids": IDS, "weights": WEIGHTS, "out": torch.zeros(4, 352)} | changes
+    before = given["out"].clone()
+    with pytest.raises(kind, match=message):
+        mx.Experts(**layer())(**given)
+    assert torch.equal(given["out"], before)

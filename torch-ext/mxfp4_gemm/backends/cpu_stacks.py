@@ -1,0 +1,92 @@
+"""Stacks of weights, and whole layers of experts, in plain torch: one matrix at a time, through `cpu.gemm`."""
+
+import dataclasses
+import itertools
+
+import torch
+
+from ..formats import mxfp4
+from ..formats.sizes import cdiv
+from ..spec import routing
+from ..spec.activations import ACTIVATIONS
+from ..spec.problem import DOWN_KEYS, Epilogue, ExpertLayer, Problem, Tensors, dense
+from . import cpu
+
+_CHUNK = 1 << 22  # elements
+
+
+def _experts_of_nothing(problem: Problem, tensors: Tensors) -> None:
+    """K or the count of experts is 0. GPUs come here too, so it reads nothing back from the device."""
+    y, bias, offsets = tensors["y"].zero_(), tensors.get("bias"), tensors["offsets"]
+    if bias is not None and len(offsets):
+        experts = routing.owners(offsets, problem.m)
+        addends, activation = bias.float()[experts.clamp(max=len(offsets) - 1)], problem.epilogue.activation
+        y.copy_(ACTIVATIONS[activation](addends) if activation else addends)
+        y.masked_fill_((experts == len(offsets))[:, None], 0)
+
+
+def _matrix(tensors: Tensors, index: int) -> Tensors:
+    return {name: tensors[name][index] for name in ("w", "w_scales", "bias") if tensors.get(name) is not None}
+
+
+def _transposed_gemm(problem: Problem, tensors: Tensors) -> None:
+    step = cdiv(_CHUNK, problem.n)
+    total = torch.zeros_like(tensors["y"], dtype=torch.float32)
+    for rows in (slice(start, start + step) for start in range(0, problem.k, step)):
+        weights = mxfp4.dequantize(tensors["w"][rows], tensors["w_scales"][rows])
+        total += cpu.exact_matmul(tensors["x"][:, rows].float(), weights.T)
+    tensors["y"].copy_(total)
+
+
+def gemm(problem: Problem, tensors: Tensors) -> None:
+    if problem.stack is None or not (problem.m and problem.n):
+        return None
+    matrices, offsets = problem.stack.matrices, problem.stack.offsets
+    x = problem.x.values.view(tensors, problem.m, problem.k)
+    if offsets is None:
+        y = problem.epilogue.y.view(tensors, matrices, problem.m // matrices, problem.n)
+        ends = [(index + 1) * problem.m // matrices for index in range(matrices)]
+    elif problem.k and matrices:
+        y, ends = tensors["y"], routing.bounded(tensors[offsets.name], problem.m).tolist()
+        y[ends[-1] :] = 0
+    else:
+        return _experts_of_nothing(problem, tensors)
+    for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        own = _matrix(tensors, index) | {"x": x[start:end], "y": y[index] if offsets is None else y[start:end]}
+        if end > start:
+            multiply = _transposed_gemm if problem.transposed else cpu.gemm
+            multiply(dataclasses.replace(problem, m=end - start, stack=None), tensors | own)
+    return None
+
+
+def _sums(product: Problem, matrix: Tensors, x: torch.Tensor) -> torch.Tensor:
+    """One expert's product with its bias, in fp32."""
+    y, bias = x.new_empty((len(x), product.n), dtype=torch.float32), matrix.get("bias")
+    source = product.x._replace(values=dense("x", x.dtype, *x.shape), gather=None)
+    epilogue = Epilogue(y=dense("y", y.dtype, *y.shape))
+    cpu.gemm(dataclasses.replace(product, m=len(x), x=source, epilogue=epilogue, stack=None), matrix | {"x": x, "y": y})
+    if bias is None:
+        return y
+    return y.add_(routing.alternate(bias[None]) if product.epilogue.bias_in_halves else bias)
+
+
+def experts(layer: ExpertLayer, tensors: Tensors) -> None:
+    """Takes so many tokens at a time that its memory does not grow with them."""
+    down_tensors = {name: tensors[DOWN_KEYS[name]] for name in ("w", "w_scales", "bias")}
+    x, weights, gate = tensors["x"], tensors[layer.weights.name], layer.gate_up.epilogue.gate
+    step = cdiv(4 * _CHUNK, layer.top_k * max(layer.down.n, layer.gate_up.n))
+    for tokens in (slice(start, start + step) for start in range(0, layer.tokens, step)):
+        ids = tensors[layer.ids.name][tokens]
+        picks, offsets = routing.route(ids, tensors["expert_map"], layer.experts)
+        rows = x.new_zeros((ids.numel(), layer.down.n), dtype=torch.float32)
+        for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+            if end > start and gate:
+                own = picks[start:end]
+                sums = _sums(layer.gate_up, _matrix(tensors, expert), x[tokens][own // layer.top_k].contiguous())
+                # An activation's vector code may depend on the count of rows.
+                hidden = torch.cat(
+                    [gate.apply(part) for part in sums.split(1 if layer.down.batch_invariant else len(sums))]
+                )
+                shares = weights[tokens].flatten()[own, None].float()
+                rows[own] = _sums(layer.down, _matrix(down_tensors, expert), hidden.to(x.dtype)) * shares
+        tensors["y"][tokens] = sum(rows.unflatten(0, ids.shape).unbind(1))

@@ -1,0 +1,109 @@
+"""`warmup`: compiles ahead what later calls will need."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import backends
+from ..formats.sizes import cdiv, size_class
+from ..ops.grouped import grouped_matmul
+from ..ops.matmul import matmul
+from ..ops.weight import Weight, check_weight
+from ..spec import checks
+from .experts import Experts
+from .linear import Linear
+from .packed import PackedModule
+
+_USUAL_TOP_K = 8  # the most that today's models pick
+_LAYER_OPTIONS = ("top_k", "expert_map")
+
+
+def _row_counts(max_m: int, device: torch.device) -> list[int]:
+    """Both ends of each size class: Triton also compiles anew when a size stops being a multiple of 16.
+
+    With nothing to compile, an empty call still checks the options.
+    """
+    counts = [0]
+    while counts[-1] < max_m and backends.target_for(device):
+        counts += sorted({counts[-1] + 1, min(size_class(counts[-1] + 1), max_m)})
+    return counts
+
+
+def _warm_weight(weight: Weight, max_m: int, dtype: torch.dtype, options: dict[str, Any]) -> None:
+    (*experts, n, k), options = weight.shape, dict(options)
+    bias, out = options.pop("bias", None), options.pop("out", None)
+    checks.optional_tensor("bias", bias)
+    if out is not None:
+        checks.tensor("out", out)
+        options["dtype"] = out.dtype
+    zeros = functools.partial(torch.zeros, device=weight.device)
+    addend = None if bias is None else zeros((*experts, n), dtype=bias.dtype)
+    call: Any = functools.partial(grouped_matmul, offsets=zeros(experts, dtype=torch.int32)) if experts else matmul
+    for m in _row_counts(max_m, weight.device):
+        call(zeros((m, k), dtype=dtype), weight, bias=addend, **options)
+
+
+def _warm_experts(layer: Experts, max_m: int, dtype: torch.dtype, top_k: int, expert_map: Any) -> None:
+    """x's pass follows the count of tokens, and the products that of picks. No kernel is compiled for a top_k."""
+    device = layer._weight(layer._slots[0]).device
+    sizes = {(tokens, 1) for tokens in _row_counts(max_m, device)}
+    sizes |= {(cdiv(picks, top_k), top_k) for picks in _row_counts(max_m * top_k, device)}
+    for (tokens, picks), types in itertools.product(
+        sorted(sizes), ((torch.int32, torch.float32), (torch.int64, dtype))
+    ):
+        x = torch.zeros((tokens, layer.hidden_size), dtype=dtype, device=device)
+        ids, weights = (torch.full((tokens, picks), -1, dtype=kind, device=device) for kind in types)
+        layer.forward(x, ids, weights, expert_map=expert_map)
+
+
+def _likeness(layer: PackedModule) -> tuple[Any, ...]:
+    """The same for layers that share their kernels."""
+    settings = {name: value for name, value in vars(layer).items() if isinstance(value, int | float | str)}
+    tensors = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*layer.buffers(), *layer.parameters())]
+    return type(layer), *settings.items(), *layer._infos.values(), *tensors
+
+
+@torch.no_grad()
+def warmup(
+    weights: Weight | nn.Module | Iterable[Weight | nn.Module],
+    max_m: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    **matmul_options: Any,
+) -> None:
+    """Compiles every kernel that these weights or layers need for contiguous x of `dtype` with up to `max_m` rows.
+
+    For a weight, `matmul_options` are those of the later calls of `matmul`, or of `grouped_matmul` for a stack. Of
+    `bias` and `out` only the dtype matters, so one serves all weights. A module stands for each `Linear` and `Experts`
+    in it, which know their own options. `Experts` takes two: the largest `top_k` (default: 8), and the `expert_map`.
+    """
+    several = isinstance(weights, Iterable) and not isinstance(weights, nn.Module | torch.Tensor)
+    items: list[Any] = list(weights) if several else [weights]  # type: ignore[arg-type]
+    prepared = [item for item in items if not isinstance(item, nn.Module)]
+    for weight in prepared:
+        check_weight("an item of weights" if several else "weights", weight)
+    modules = [module for item in items if isinstance(item, nn.Module) for module in item.modules()]
+    layers = {_likeness(module): module for module in modules if isinstance(module, PackedModule)}
+    if modules and not layers:
+        raise ValueError("weights holds no packed layer; expected a model after quantize_model or load_quantized")
+    if not isinstance(max_m, int) or max_m < 0:
+        raise ValueError(f"max_m is {max_m!r}; expected a count of rows")
+    checks.dtype("dtype", dtype, checks.HALVES)
+    own = {name: matmul_options.pop(name) for name in _LAYER_OPTIONS if layers and name in matmul_options}
+    if not isinstance(top_k := own.get("top_k", _USUAL_TOP_K), int) or top_k < 1:
+        raise ValueError(f"top_k is {top_k!r}; expected a count of experts")
+    if layers and matmul_options and not prepared:
+        raise TypeError(f"{', '.join(matmul_options)} is for weights; expected only top_k and expert_map with layers")
+
+    for weight in {(weight.device, weight.shape, weight._info): weight for weight in prepared}.values():
+        _warm_weight(weight, max_m, dtype, matmul_options)
+    for layer in layers.values():
+        if isinstance(layer, Experts):
+            _warm_experts(layer, max_m, dtype, top_k, own.get("expert_map"))
+        elif isinstance(layer, Linear):
+            for m in _row_counts(max_m, layer.weight.device):
+                layer.forward(torch.zeros((m, layer.in_features), dtype=dtype, device=layer.weight.device))
