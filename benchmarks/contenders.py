@@ -14,20 +14,22 @@ import triton
 import triton.language as tl
 
 from mxfp4_gemm.formats import mxfp4
-from workload import ExpertWorkload, Workload
+from workload import Product, Workload
 
 Call = Callable[..., Any]
 Maker = Callable[[], Call]
+PRODUCTS: dict[str, Product] = {"Weight-only": False, "W4A4": True, "W4A8": "fp8"}
 
 
 class Contender(NamedTuple):
     name: str
     setup: Callable[[Any], Maker]
-    w4a4: bool | None  # None when it computes no product
+    product: Product | None  # None when it computes none
     tolerance: float | None = None  # on the relative error; None holds every element to the package's accuracy
     needs_shuffle: bool = False
     variants: tuple[dict[str, Any], ...] = ({},)  # keywords for its call. It gets the best time of them
     back_to_back: bool = False  # even in a suite that puts a plain kernel before each call
+    rotation: torch.Tensor | None = None
 
 
 @triton.jit
@@ -53,19 +55,8 @@ def _dense(work: Workload) -> Maker:
     return lambda: functools.partial(F.linear, work.x, weight.clone())
 
 
-def _dense_experts(work: ExpertWorkload) -> Maker:
-    weight = torch.stack([mxfp4.dequantize(*pair).bfloat16() for pair in zip(work.data, work.scales, strict=True)])
-    return lambda: functools.partial(torch._grouped_mm, work.x, weight.clone().mT, work.offsets)
-
-
-def _prepared(package: ModuleType, work: Workload, **options: bool) -> Maker:
-    def make() -> Call:
-        weight = package.prepare_weight(work.data, work.scales)
-        if isinstance(work, ExpertWorkload):
-            return functools.partial(package.grouped_matmul, work.x, weight, work.offsets, **options)
-        return functools.partial(package.matmul, work.x, weight, **options)
-
-    return make
+def _prepared(package: ModuleType, work: Workload, **options: Any) -> Maker:
+    return lambda: functools.partial(package.matmul, work.x, package.prepare_weight(work.data, work.scales), **options)
 
 
 def _on_tensors(function: Callable[..., Any], arrange: Callable[..., Any] | None = None) -> Callable[[Workload], Maker]:
@@ -76,28 +67,31 @@ def _on_tensors(function: Callable[..., Any], arrange: Callable[..., Any] | None
     return setup
 
 
-def _humming(input_config: dict[str, str], work: Workload) -> Maker:
+def humming_layer(input_config: dict[str, str], data: torch.Tensor, scales: torch.Tensor, m: int) -> tuple[Any, Any]:
+    """Humming's layer for a matrix or a stack, and the keywords for calling it with about `m` rows."""
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    kind, experts, routing = "dense", None, {}
-    if isinstance(work, ExpertWorkload):
-        kind, experts, routing = "grouped_contiguous", len(work.data), {"expert_layout": F.pad(work.offsets, (1, 0))}
+    kind, experts = ("grouped_contiguous", len(data)) if data.dim() == 3 else ("dense", None)
     layer = HummingLayer(
-        work.shape.n,
-        work.shape.k,
+        data.shape[-2],
+        2 * data.shape[-1],
         weight_config={"quant_method": "mxfp4"},
         input_config=dict(input_config),
         torch_dtype=torch.bfloat16,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=experts,
-    ).to(work.x.device)
-    layer.load_from_tensors({"weight": work.data, "weight_scale": work.scales})
+    ).to(data.device)
+    layer.load_from_tensors({"weight": data, "weight_scale": scales})
     layer.transform()
     # Left alone, it compiles a kernel for every range of M. This is its own heuristic's choice for this M.
-    tuning = json.dumps(get_heuristics_config(layer.humming_config, work.shape.m, gemm_type=kind))
-    options = routing | {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": tuning}
+    tuning = json.dumps(get_heuristics_config(layer.humming_config, m, gemm_type=kind))
+    return layer, {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": tuning}
+
+
+def _humming(input_config: dict[str, str], work: Workload) -> Maker:
+    layer, options = humming_layer(input_config, work.data, work.scales, work.shape.m)
 
     def make() -> Call:
         twin = copy.copy(layer)
@@ -107,6 +101,18 @@ def _humming(input_config: dict[str, str], work: Workload) -> Maker:
     return make
 
 
+def hummings(setup: Callable[..., Maker]) -> list[Contender]:
+    """In both its modes, where it is installed."""
+    if not importlib.util.find_spec("humming") or torch.version.hip:
+        return []
+    humming = functools.partial(Contender, product=False, variants=({"use_pdl": None}, {"use_pdl": True}))
+    return [
+        humming("Humming bf16", functools.partial(setup, {}), tolerance=0.01),
+        # It rounds x to e4m3, so it approximates the weight-only product.
+        humming("Humming FP8", functools.partial(setup, {"dtype": "float8e4m3"}), tolerance=0.05),
+    ]
+
+
 def _aiter(work: Workload) -> Maker:
     from aiter.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4
 
@@ -114,9 +120,9 @@ def _aiter(work: Workload) -> Maker:
 
 
 def ours(package: ModuleType, every_function: bool) -> list[Contender]:
-    """Prepared weights in both modes. Then, if wanted, `batch_invariant` and the functions that take raw tensors."""
+    """Prepared weights with each product. If wanted, also `batch_invariant` and the functions that take raw tensors."""
     prepared = functools.partial(functools.partial, _prepared, package)
-    found = [Contender("Weight-only", prepared(), False), Contender("W4A4", prepared(quantize_input=True), True)]
+    found = [Contender(name, prepared(quantize_input=product), product) for name, product in PRODUCTS.items()]
     if every_function:
         shuffled = _on_tensors(package.gemm_a16wfp4_preshuffle, package.preshuffle)
         found += [
@@ -128,21 +134,31 @@ def ours(package: ModuleType, every_function: bool) -> list[Contender]:
     return found
 
 
+def rotations(package: ModuleType) -> list[Contender]:
+    """Each product after the fp32 matrix that `quantize_model(rotation=32)` gives a layer."""
+    layer = torch.nn.Linear(32, 1, device="cuda")
+    rotation = package.quantize_model(torch.nn.Sequential(layer), rotation=32)[0].input_rotation
+    found = []
+    for name, product in PRODUCTS.items():
+        setup = functools.partial(_prepared, package, quantize_input=product, rotation=rotation)
+        # Where the rotation's sum lies near a tie, x may be quantised to the next value.
+        found.append(Contender(f"{name}, rotated", setup, product, tolerance=0.005, rotation=rotation))
+    return found
+
+
 def raw_pair(package: ModuleType) -> list[Contender]:
     """`gemm_a16wfp4` and the first peer, each called back to back, as aiter's users time them."""
-    pair = [*others(experts=False)[2:3], *(each for each in ours(package, True) if each.name == "gemm_a16wfp4")]
+    pair = [*others()[2:3], *(each for each in ours(package, True) if each.name == "gemm_a16wfp4")]
     return [each._replace(name=f"{each.name}, back to back", back_to_back=True) for each in pair]
 
 
-def others(experts: bool) -> list[Contender]:
+READ = Contender("Read", _read, None)
+
+
+def others() -> list[Contender]:
     """The floor, the vendor's bf16 GEMM, and the peers that are installed."""
-    dense = "torch._grouped_mm bf16" if experts else "hipBLAS bf16" if torch.version.hip else "cuBLAS bf16"
-    found = [Contender("Read", _read, None), Contender(dense, _dense_experts if experts else _dense, False, 0.01)]
-    if importlib.util.find_spec("humming") and not torch.version.hip:
-        humming = functools.partial(Contender, w4a4=False, variants=({"use_pdl": None}, {"use_pdl": True}))
-        found.append(humming("Humming bf16", functools.partial(_humming, {}), tolerance=0.01))
-        # It rounds x to e4m3, so it approximates the weight-only product.
-        found.append(humming("Humming FP8", functools.partial(_humming, {"dtype": "float8e4m3"}), tolerance=0.05))
-    if importlib.util.find_spec("aiter") and torch.version.hip and not experts:
+    found = [READ, Contender("hipBLAS bf16" if torch.version.hip else "cuBLAS bf16", _dense, False, 0.01)]
+    found += hummings(_humming)
+    if importlib.util.find_spec("aiter") and torch.version.hip:
         found.append(Contender("aiter", _aiter, True, 0.01))
     return found

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 import triton
 
 import timing
+from contenders import PRODUCTS
 from workload import Shape, Workload
 
-MODES = {"Weight-only": False, "W4A4": True}
-HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096)]
+HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096), Shape(128, 4096, 4096)]
 # These share no kernel with each other, or with anything else in the run.
-FIRST_CALL_SHAPES = {"Weight-only": Shape(16, 4160, 4224), "W4A4": Shape(16, 4224, 4352)}
+FIRST_CALL_SHAPES = {"Weight-only": Shape(16, 4160, 4224), "W4A4": Shape(16, 4224, 4352), "W4A8": Shape(16, 4288, 4480)}
 GROWTH_SHAPES = [Shape(m, 8192, 8192) for m in (1, 10, 100, 1000, 10000)]
 WARMUP_SHAPE = Shape(4096, 6144, 4224)
 _NEW_ROWS = range(6, 4096, 68)  # none begins or ends a size class, so `warmup` has not met them
@@ -42,7 +42,7 @@ def _host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
 def _calls(package: ModuleType, work: Workload) -> dict[str, Callable[[], Any]]:
     weight = package.prepare_weight(work.data, work.scales)
     return {
-        name: functools.partial(package.matmul, work.x, weight, quantize_input=mode) for name, mode in MODES.items()
+        name: functools.partial(package.matmul, work.x, weight, quantize_input=mode) for name, mode in PRODUCTS.items()
     }
 
 
@@ -71,7 +71,9 @@ def _warmup(package: ModuleType) -> dict[str, float]:
 
 def _layers(package: ModuleType, work: Workload) -> dict[str, Callable[[], Any]]:
     dense = torch.nn.Linear(work.shape.k, work.shape.n, bias=False, device="cuda", dtype=torch.bfloat16)
-    packed = {f"Linear, {name}": package.Linear.from_float(dense, quantize_input=mode) for name, mode in MODES.items()}
+    packed = {
+        f"Linear, {name}": package.Linear.from_float(dense, quantize_input=mode) for name, mode in PRODUCTS.items()
+    }
     return {name: functools.partial(layer, work.x) for name, layer in ({"nn.Linear": dense} | packed).items()}
 
 
@@ -107,8 +109,8 @@ def measure(package: ModuleType) -> dict[str, Any]:
         work = Workload(shape)
         copies = [_calls(package, work) for _ in range(timing.copies_for(work.weight_bytes))]
         scratch = {name: _scratch_bytes(call) for name, call in copies[0].items()}
-        if wrong := [name for name, mode in MODES.items() if not work.is_right(copies[0][name](), mode)]:
+        if wrong := [name for name, mode in PRODUCTS.items() if not work.is_right(copies[0][name](), mode)]:
             raise ArithmeticError(f"{wrong[0]} is wrong at {shape}")
-        times = {name: round(timing.microseconds([calls[name] for calls in copies]), 2) for name in MODES}
+        times = {name: round(timing.microseconds([calls[name] for calls in copies]), 2) for name in PRODUCTS}
         results["growth"].append({"shape": shape, "microseconds": times, "scratch_bytes": scratch})
     return results

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 import contenders
+import expert_contenders
 import timing
 from contenders import Contender
-from workload import ExpertShape, ExpertWorkload, Shape, Workload
+from expert_workload import ROUTINGS, ExpertShape, ExpertWorkload
+from workload import Shape, Workload
 
 
 class Job(NamedTuple):
@@ -25,6 +27,7 @@ class Job(NamedTuple):
     in_model: bool = False  # a plain kernel comes before each call
     every_function: bool = False  # of the package
     raw_pair: bool = False
+    rotations: bool = False
 
 
 @functools.cache
@@ -37,11 +40,15 @@ def load(built: Path | None) -> ModuleType:
 
 def line_up(package: ModuleType, job: Job) -> tuple[list[Contender], list[Contender], list[Contender]]:
     """The others, ours, and those that are compared only with each other."""
-    others, ours = contenders.others(isinstance(job.shape, ExpertShape)), contenders.ours(package, job.every_function)
+    if isinstance(job.shape, ExpertShape):
+        return expert_contenders.others(), expert_contenders.ours(package), []
+    others, ours = contenders.others(), contenders.ours(package, job.every_function)
+    if job.rotations:
+        return others[:2], ours + contenders.rotations(package), []
     return others, ours, contenders.raw_pair(package) if job.raw_pair else []
 
 
-def _workload(shape: Shape | ExpertShape) -> Workload:
+def _workload(shape: Shape | ExpertShape) -> Any:
     return ExpertWorkload(shape) if isinstance(shape, ExpertShape) else Workload(shape)
 
 
@@ -64,16 +71,18 @@ def compile_ahead(built: Path | None, jobs: Sequence[Job], workers: int) -> None
 
 
 def _check(contender: Contender, work: Workload, y: torch.Tensor) -> None:
-    if contender.w4a4 is not None:
-        error = work.error(y, contender.w4a4)
-        if not (work.is_right(y, contender.w4a4) if contender.tolerance is None else error < contender.tolerance):
+    if contender.product is not None:
+        work = work if contender.rotation is None else work.rotated(contender.rotation)
+        error = work.error(y, contender.product)
+        if not (work.is_right(y, contender.product) if contender.tolerance is None else error < contender.tolerance):
             raise ArithmeticError(f"{contender.name} is wrong at {work.shape}: relative error {error:.1e}")
 
 
 def _microseconds(contender: Contender, work: Workload, in_model: bool) -> float:
     make, times = contender.setup(work), []
     # Copies are counted by the packed size, so the dense GEMM cycles through more memory than it needs to.
-    copies = [make() for _ in range(timing.copies_for(work.weight_bytes))]
+    count = ROUTINGS if isinstance(work, ExpertWorkload) else timing.copies_for(work.weight_bytes)
+    copies = [make() for _ in range(count)]
     for keywords in contender.variants:
         calls = [functools.partial(call, **keywords) for call in copies]
         _check(contender, work, calls[-1]())
@@ -86,13 +95,14 @@ def row(package: ModuleType, job: Job) -> dict[str, Any]:
     shape, work = job.shape, _workload(job.shape)
     times: dict[str, float] = {}
     failures: dict[str, str] = {}
-    for contender in itertools.chain(*line_up(package, job)):
-        if contender.needs_shuffle and (shape.n % 16 or shape.k % 64):
+    others, ours, pair = line_up(package, job)
+    for contender in (*others, *ours, *pair):
+        if contender.needs_shuffle and (work.shape.n % 16 or work.shape.k % 64):
             continue
         try:
             times[contender.name] = _microseconds(contender, work, job.in_model and not contender.back_to_back)
         except Exception as error:
-            if contender.w4a4 is not None and contender.tolerance is None:
+            if contender in (*ours, *pair[1:]):
                 raise
             failures[contender.name] = f"{type(error).__name__}: {error}"
             print(f"{contender.name} is left out: {failures[contender.name]}", file=sys.stderr)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 Suite = dict[str, Any]  # the names in "others" and "ours", and "rows" with a "shape" and "microseconds" by name
-_ROWS = {"All": (1, math.inf), "M ≤ 32": (1, 32), "M ≥ 128": (128, math.inf)}
+_ROWS = {"All": (1, math.inf), "M ≤ 32": (1, 32), "M ≥ 128": (128, math.inf), "M ≥ 512": (512, math.inf)}
 _GREYS = ("#000000", "#595959", "#8c8c8c", "#bfbfbf")
-_COLOURS = ("#0b5394", "#e69138", "#6fa8dc", "#f9cb9c", "#38761d", "#93c47d")
+_COLOURS = ("#0b5394", "#e69138", "#38761d", "#6fa8dc", "#f9cb9c", "#6aa84f", "#8e7cc3", "#d5a6bd")
 
 
 def speedups(suite: Suite, name: str, peers: Sequence[str]) -> list[float]:
@@ -24,7 +24,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _label(row: dict[str, Any]) -> str:
-    return ", ".join(map(str, row["shape"][:3]))
+    return ", ".join(map(str, row["shape"]))
 
 
 def _cells(values: dict[str, float], names: Sequence[str], unit: float = 1) -> list[str]:
@@ -33,7 +33,7 @@ def _cells(values: dict[str, float], names: Sequence[str], unit: float = 1) -> l
 
 def times(suite: Suite) -> str:
     names = [*suite["others"], *suite["ours"], *suite.get("pair", ())]
-    header = f"{'Tokens' if len(suite['rows'][0]['shape']) > 3 else 'M'}, N, K: µs per call"
+    header = f"{'M, N, K' if len(suite['rows'][0]['shape']) == 3 else 'Layer, tokens'}: µs per call"
     return _markdown([header, *names], [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]])
 
 
@@ -44,8 +44,9 @@ def _mean_and_worst(suite: Suite, name: str, peers: Sequence[str]) -> str:
 
 def by_rows(suite: Suite) -> str:
     """The comparisons that matter most, over all shapes, over those of decoding and over those of prefill."""
-    (read, dense, *peers), (weight_only, w4a4, *_) = suite["others"], suite["ours"]
+    (read, dense, *peers), (weight_only, w4a4, w4a8, *_) = suite["others"], suite["ours"]
     comparisons = {f"{weight_only} against {name}": (weight_only, [name]) for name in (*peers[:1], dense, read)}
+    comparisons |= {f"{w4a8} against {name}": (w4a8, [name]) for name in (*peers[1:], dense)}
     if peers:
         comparisons[f"{weight_only} against the better of {peers[0]} and {dense}"] = weight_only, [peers[0], dense]
         comparisons[f"{w4a4} against the better of {' and '.join(peers)}"] = w4a4, peers

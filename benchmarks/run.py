@@ -21,10 +21,11 @@ import build  # noqa: E402
 build.write_source_ops()
 
 import drawn  # noqa: E402
+import expert_workload  # noqa: E402
 import report  # noqa: E402
 import workload  # noqa: E402
 
-SUITES = ("drawn", "standard", "sweep", "experts", "costs")
+SUITES = ("drawn", "standard", "sweep", "rotation", "experts", "routings", "costs")
 
 
 def suite_jobs(name: str, arguments: argparse.Namespace) -> list[Any]:
@@ -36,7 +37,9 @@ def suite_jobs(name: str, arguments: argparse.Namespace) -> list[Any]:
         "custom": (arguments.shapes, {"every_function": True}),
         "models": (workload.MODEL_SHAPES, {}),
         "sweep": (workload.SWEEP, {"in_model": True}),
-        "experts": (workload.EXPERT_SHAPES, {}),
+        "rotation": (workload.ROTATION_SHAPES, {"in_model": True, "rotations": True}),
+        "experts": (expert_workload.SHAPES, {}),
+        "routings": (expert_workload.OTHER_ROUTINGS, {}),
     }[name]
     return [Job(shape, **options) for shape in shapes]
 
@@ -100,7 +103,7 @@ def main() -> None:
         results[name] = suite = suite | {"rows": [rows[job] for job in own]}
         Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
         print(report.times(suite), (report.by_rows if name == "drawn" else report.summary)(suite), sep="\n", flush=True)
-        if importlib.util.find_spec("matplotlib"):
+        if importlib.util.find_spec("matplotlib") and name not in ("rotation", "routings"):
             report.chart(suite, device, Path(f"{stem}.{name}.png"))
     if "costs" in names:
         results["costs"] = costs.measure(package)

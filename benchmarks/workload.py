@@ -10,6 +10,9 @@ import torch
 from mxfp4_gemm.formats import fp8, mxfp4
 
 Product = bool | str  # as `quantize_input`
+_SLACK = 2**-12  # of the products' summed magnitudes
+# W4A8's promise is on the norm of the error. An element's allowance then only catches one that is far off.
+_W4A8_ERROR, _W4A8_SLACK = 3e-3, 2**-10
 
 
 class Shape(NamedTuple):
@@ -19,19 +22,6 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}, {self.n}, {self.k}"
-
-
-class ExpertShape(NamedTuple):
-    """A mixture-of-experts layer: each token is multiplied by `top` of the experts' (N, K) matrices."""
-
-    tokens: int
-    n: int
-    k: int
-    experts: int = 32
-    top: int = 4
-
-    def __str__(self) -> str:
-        return f"{self.tokens}, {self.n}, {self.k}"
 
 
 # The first six are the benchmark of GPU MODE's amd-mxfp4-mm task.
@@ -65,7 +55,6 @@ MODEL_SHAPES = [
 _SWEEP_ROWS = {m for power in range(3, 12) for m in (2**power, 2**power + 1, 23 * 2**power // 16)}
 SWEEP = [Shape(m, 8192, 8192) for m in sorted({1, 4, *_SWEEP_ROWS, 4096})]
 ROTATION_SHAPES = [Shape(16, 8192, 8192), Shape(2048, 8192, 8192)]
-EXPERT_SHAPES = [ExpertShape(tokens, n, 2880) for n in (5760, 2880) for tokens in (1, 16, 128, 2048)]  # gpt-oss-20b
 
 
 def parse_shape(text: str) -> Shape:
@@ -75,11 +64,11 @@ def parse_shape(text: str) -> Shape:
     return Shape(*map(int, sizes))
 
 
-def _product_and_magnitude(
-    x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    w = mxfp4.dequantize(data, scales).double()
-    return x @ w.T, x.abs() @ w.abs().T
+def rounded(x: torch.Tensor, kind: Product) -> torch.Tensor:
+    """x as that product multiplies it."""
+    if kind == "fp8":
+        return fp8.round_trip(x, fp8.row_scales(x.abs().amax(1, keepdim=True).float()))
+    return mxfp4.dequantize(*mxfp4.quantize(x, "even")) if kind else x
 
 
 class Workload:
@@ -96,14 +85,6 @@ class Workload:
     def weight_bytes(self) -> int:
         return self.data.numel() + self.scales.numel()
 
-    def _product(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return _product_and_magnitude(x, self.data, self.scales)
-
-    def _rounded_x(self, kind: Product) -> torch.Tensor:
-        if kind == "fp8":
-            return fp8.round_trip(self.x, fp8.row_scales(self.x.abs().amax(1, keepdim=True).float()))
-        return mxfp4.dequantize(*mxfp4.quantize(self.x, "even")) if kind else self.x
-
     def rotated(self, rotation: torch.Tensor) -> "Workload":
         """What a call with this rotation should compute."""
         twin = copy.copy(self)
@@ -114,8 +95,12 @@ class Workload:
     def expected(self, kind: Product) -> tuple[torch.Tensor, torch.Tensor]:
         """The product in float64, and the error that the package allows each element of a bf16 result."""
         if kind not in self._expected:
-            product, magnitude = self._product(self._rounded_x(kind).double())
-            self._expected[kind] = product, 2**-8 * product.abs() + 2**-12 * magnitude
+            x, w = rounded(self.x, kind).double(), mxfp4.dequantize(self.data, self.scales).double()
+            product, magnitude = x @ w.T, x.abs() @ w.abs().T
+            self._expected[kind] = (
+                product,
+                2**-8 * product.abs() + (_W4A8_SLACK if kind == "fp8" else _SLACK) * magnitude,
+            )
         return self._expected[kind]
 
     def error(self, y: torch.Tensor, kind: Product) -> float:
@@ -126,28 +111,5 @@ class Workload:
     def is_right(self, y: torch.Tensor, kind: Product) -> bool:
         """Whether every element is within its allowance. NaN is not."""
         product, allowance = self.expected(kind)
-        return y.shape == product.shape and bool(((y - product).abs() <= allowance).all())
-
-
-class ExpertWorkload(Workload):
-    """Each token picks its experts at random, and x has a row for each pick, sorted by expert."""
-
-    def __init__(self, layer: ExpertShape, device: torch.device | str = "cuda") -> None:
-        tokens, n, k, experts, top = layer
-        super().__init__(Shape(tokens * top, n, k), device)
-        random = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(1))
-        pairs = [mxfp4.quantize(random(n, k) * 0.02, "even") for _ in range(experts)]
-        self.data, self.scales = (torch.stack(parts) for parts in zip(*pairs, strict=True))
-        counts = torch.bincount(random(tokens, experts).topk(top).indices.flatten(), minlength=experts)
-        self.counts, self.offsets = counts.tolist(), counts.cumsum(0).int()
-
-    @property
-    def weight_bytes(self) -> int:
-        """Of the experts that have rows."""
-        return super().weight_bytes // len(self.counts) * sum(map(bool, self.counts))
-
-    def _product(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        products, magnitudes = zip(
-            *map(_product_and_magnitude, x.split(self.counts), self.data, self.scales), strict=True
-        )
-        return torch.cat(products), torch.cat(magnitudes)
+        within = y.shape == product.shape and bool(((y - product).abs() <= allowance).all())
+        return within and (kind != "fp8" or self.error(y, kind) < _W4A8_ERROR)

@@ -138,11 +138,13 @@ def test_lora_on_the_attention_gets_the_dequantised_models_gradients_and_learns(
     peft, state, twin = library("peft"), checkpoint(), gpt_oss()
     for key in [key for key in state if key.endswith("router.bias")]:
         state[key] = torch.tensor([9.0, 0, 0, 9], dtype=torch.bfloat16)  # no rounding then changes the router's choice
+    for key in [key for key in state if key.endswith("_scales")]:
+        state[key] -= 2  # nor which values are clamped
     floats = {key: value for key, value in state.items() if not key.endswith(("_blocks", "_scales"))}
     twin.load_state_dict(floats | {name: oracle.dequantize(*pair).mT for name, pair in mx.read_weights(state).items()})
     twin.set_experts_implementation("eager")
     tokens, trained, models = torch.randint(96, (1, M)), [], []
-    for base in mx.load_quantized(gpt_oss(), state), copy.deepcopy(twin), twin.float():
+    for base in mx.load_quantized(gpt_oss(), state).float(), twin.float():
         torch.manual_seed(1)
         options = {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False}
         models.append(peft.get_peft_model(base, peft.LoraConfig(**options)).to(place))
@@ -151,9 +153,9 @@ def test_lora_on_the_attention_gets_the_dequantised_models_gradients_and_learns(
     def loss(model):
         return model(tokens.to(place), labels=tokens.to(place)).loss
 
-    ours, rounded, exact = (torch.autograd.grad(loss(model), own) for model, own in zip(models, trained, strict=True))
-    ours, rounded, exact = (torch.cat([each.flatten() for each in found])[None] for found in (ours, rounded, exact))
-    assert error(ours, exact) < 1.5 * error(rounded, exact) < 0.15  # as close as bf16 lets the dequantised model come
+    ours, exact = (torch.autograd.grad(loss(model), own) for model, own in zip(models, trained, strict=True))
+    assert len(ours) == 2 * 3 * 2
+    assert max(error(first.view(1, -1), second.view(1, -1)) for first, second in zip(ours, exact, strict=True)) < 0.03
     optimizer, before = torch.optim.AdamW(trained[0], lr=3e-3), loss(models[0]).item()
     for _ in range(8):
         loss(models[0]).backward()

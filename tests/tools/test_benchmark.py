@@ -5,9 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-import mxfp4_gemm
 import oracle
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -15,7 +13,8 @@ sys.path.append(str(ROOT / "benchmarks"))
 
 import drawn  # noqa: E402
 import report  # noqa: E402
-from workload import ExpertShape, ExpertWorkload, Shape, Workload  # noqa: E402
+from expert_workload import LAYERS, ExpertShape, ExpertWorkload, Layer  # noqa: E402
+from workload import Shape, Workload  # noqa: E402
 
 SUITE = {
     "others": ["Read", "Dense", "A", "B"],
@@ -34,12 +33,15 @@ def test_the_summary_takes_the_better_peer_on_each_shape():
 
 
 def test_the_headline_splits_the_shapes_by_their_rows():
-    times = {"Read": 1, "Dense": 6, "A": 8, "B": 3, "Ours": 4, "W4A4": 2, "A, raw": 5, "Raw": 10}
+    times = {"Read": 1, "Dense": 6, "A": 8, "B": 3, "Ours": 4, "W4A4": 2, "W4A8": 1.5, "A, raw": 5, "Raw": 10}
     rows = [{"shape": [m, 64, 64], "microseconds": times | {"Ours": ours}} for m, ours in ((32, 2), (33, 4), (128, 8))]
-    table = report.by_rows(SUITE | {"ours": ["Ours", "W4A4"], "pair": ["A, raw", "Raw"], "rows": rows}).splitlines()
-    assert table[2] == "| Ours against A | 2.00× (1.00×) | 4.00× (4.00×) | 1.00× (1.00×) |"
-    assert table[5] == "| Ours against the better of A and Dense | 1.50× (0.75×) | 3.00× (3.00×) | 0.75× (0.75×) |"
-    assert table[6].endswith("| 1.50× (1.50×) |") and table[7].endswith("| 0.50× (0.50×) |")
+    table = report.by_rows(
+        SUITE | {"ours": ["Ours", "W4A4", "W4A8"], "pair": ["A, raw", "Raw"], "rows": rows}
+    ).splitlines()
+    assert table[2] == "| Ours against A | 2.00× (1.00×) | 4.00× (4.00×) | 1.00× (1.00×) | - |"
+    assert table[5].startswith("| W4A8 against B | 2.00× (2.00×) |") and table[6].endswith("| 4.00× (4.00×) | - |")
+    assert table[7] == "| Ours against the better of A and Dense | 1.50× (0.75×) | 3.00× (3.00×) | 0.75× (0.75×) | - |"
+    assert table[8].endswith("| 1.50× (1.50×) | - |") and table[9].endswith("| 0.50× (0.50×) | - |")
 
 
 def test_a_seed_draws_one_m_from_each_part_of_the_range():
@@ -60,35 +62,36 @@ def test_a_chart_is_written(tmp_path, n):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("w4a4", [False, True])
-def test_one_wrong_element_fails_the_check(w4a4):
+@pytest.mark.parametrize("product", [False, True, "fp8"])
+def test_one_wrong_element_fails_the_check(product):
     work = Workload(Shape(5, 48, 256), "cpu")
-    y = oracle.product(work.x, work.data, work.scales, w4a4)[0].bfloat16()
-    assert work.is_right(y, w4a4) and not work.is_right(y, not w4a4)
+    y = oracle.product(work.x, work.data, work.scales, product)[0].bfloat16()
+    assert work.is_right(y, product) and not work.is_right(y, not product)
     for wrong in (y[4, 47] + 0.02, float("nan")):
         y[4, 47] = wrong
-        assert not work.is_right(y, w4a4)
+        assert not work.is_right(y, product)
 
 
-def test_the_experts_floor_counts_only_those_with_rows():
-    work = ExpertWorkload(ExpertShape(1, 48, 256, experts=8, top=3), "cpu")
-    assert work.weight_bytes == 3 * 48 * 256 * 17 // 32 and work.offsets[-1] == len(work.x) == 3
-    expected, _ = oracle.grouped_product(work.x, work.data, work.scales, work.offsets.tolist(), False)
-    torch.testing.assert_close(work.expected(False)[0], expected)
-    assert work.is_right(
-        mxfp4_gemm.grouped_matmul(work.x, mxfp4_gemm.prepare_weight(work.data, work.scales), work.offsets), False
-    )
+@pytest.mark.parametrize("product", [False, "fp8"])
+def test_a_layers_expected_result_and_floor(monkeypatch, product):
+    monkeypatch.setitem(LAYERS, "Tiny", Layer(experts=3, top_k=2, hidden=64, inner=32, among=6))
+    work = ExpertWorkload(ExpertShape("Tiny", 1), "cpu")
+    hit = [len({each for each in ids.flatten().tolist() if each < 3}) for _, ids, _ in work.routings]
+    assert len(set(hit)) > 1 and work.weight_bytes == round(3 * 64 * 32 * 17 / 32 * sum(hit) / 16)
+    work = ExpertWorkload(ExpertShape("Tiny", 40), "cpu")
+    _, ids, weights = work.routings[-1]
+    y = oracle.experts(work.x, ids, weights, **work.arguments, quantize_input=product)
+    assert work.error(y, product) < 0.001 < 0.05 < work.error(y.roll(1, 0), product)
 
 
 def test_the_performance_page_shows_the_committed_results():
     results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
-    costs = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3-costs.json").read_text())["costs"]
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     suites = [results[name] for name in ("standard", "experts")]
     for table in (
         report.by_rows(results["drawn"]),
-        *map(report.times, [results["drawn"], *suites]),
+        *map(report.times, [*(results[name] for name in ("drawn", "rotation", "routings")), *suites]),
         *map(report.summary, suites),
-        *report.costs(costs).split("\n\n"),
+        *report.costs(results["costs"]).split("\n\n"),
     ):
         assert table in page

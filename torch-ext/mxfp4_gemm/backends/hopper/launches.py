@@ -22,7 +22,6 @@ from ..stand_ins import as_dense
 from .config import FP8_ROUTES, Config, fitted, grid_of, has_row_scales, registers, scale_read, takes_x_as_it_is
 from .library import library_plan, narrow_x
 
-SHORTEN = True
 _BAND_TOKENS = 1024  # rows of x that the tiles of a wave share
 _FLAG_BYTES = 4 * 8  # of a group: one for each warp
 _WIDE_TILE = 128  # tokens, from which a matrix instruction outlasts the decode of the next
@@ -71,7 +70,7 @@ class KernelSpec(NamedTuple):
     repairs: bool  # it computes only the tiles that have a wide row, after cuBLAS
     packets: bool  # sums are handed over by `packets.py`, and not by `exchange.py`
     slot_bytes: int  # of scratch, for one group's sums
-    shortens: bool  # a tile whose rows all lie in its first slab skips the others
+    shortens: bool  # a tile whose rows all lie in its first slab skips the others. That would slow FP8
     # The pipeline:
     overhang: int  # if TMA copies x, the rows that a tile keeps past x's end when it moves up. Otherwise 0
     stages: int
@@ -190,7 +189,7 @@ def _constants(problem: Problem, config: Config, span: int, x: Operand, x_column
         loader_registers=loader_registers,
         baton=config.route != "fp8" and config.groups > 1 and config.block_m >= _WIDE_TILE,
         repairs=repairs,
-        shortens=SHORTEN and experts and config.block_m.bit_count() > 1,
+        shortens=experts and not fp8 and config.block_m.bit_count() > 1,
         packets=packets,
         slot_bytes=TILE_ROWS * config.block_m * torch.float32.itemsize * (1 + packets + (longest_sum < steps)),
     )
