@@ -29,7 +29,7 @@ test:
 
 memcheck:
 	$(SETUP) test
-	$(MEMCHECK) $(PYTHON) -m pytest tests/ops tests/backends/hopper -k "(odd_ or every_tile) and not cpu" $(ARGS)
+	$(MEMCHECK) $(PYTHON) -m pytest tests/ops tests/backends/hopper tests/nn/test_experts.py -k "(odd_ or every_tile) and not cpu" $(ARGS)
 
 lint:
 	$(SETUP) demo bench lint

@@ -113,7 +113,7 @@ def test_a_meta_model_then_takes_a_state_dict():
         ({"rounding": "up"}, ValueError, "rounding is 'up'"),
         ({"skip": None}, TypeError, "skip is None"),
         ({"skip": [nn.Linear]}, TypeError, "expected patterns"),
-        ({"quantize_input": "yes"}, TypeError, "quantize_input is str"),
+        ({"quantize_input": "yes"}, ValueError, "quantize_input is 'yes'"),
         ({"model": {}}, TypeError, "model is dict"),
         ({"model": nn.Linear(32, 8)}, TypeError, "Linear.from_float"),
     ],

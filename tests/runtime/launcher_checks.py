@@ -1,6 +1,7 @@
 """What `test_launcher.py` runs, each in a process of its own. Importing this puts the driver's stub in place."""
 
 import functools
+import threading
 from unittest import mock
 
 import torch
@@ -62,6 +63,16 @@ def compare(release):
     # The copy engine is told of x's own rows, and not of the size class's.
     parameters = repeated[1][0][-1].parameters
     assert parameters.count(TALL[5:].data_ptr()) > 1 and parameters.count(len(TALL) - 5) >= 3
+
+
+def warm_up():
+    """Every kernel compiles off the main thread, and none is launched until all have."""
+    threads = []
+    triton.knobs.compilation.listener = lambda **details: threads.append((threading.get_ident(), len(stubbed_gpu.seen)))
+    mxfp4_gemm.warmup(WEIGHT, 70)
+    assert len(threads) > 2 and all(thread != threading.get_ident() and not seen for thread, seen in threads), threads
+    seen, dispatched = launches(functools.partial(mxfp4_gemm.matmul, TALL[:67], WEIGHT))
+    assert seen and not dispatched
 
 
 def in_another_order():

@@ -90,13 +90,13 @@ def test_make_fx_records_the_op():
 @pytest.mark.parametrize("name", ["gemm", "y", "reduce", "out", "grouped", "batched"])
 def test_a_missing_gradient_raises(name):
     x, data, scales = calls.operands(4, 64, 128)
-    y, stack = torch.zeros(4, 64), (data[None], scales[None])
+    y, stack, ends = torch.zeros(4, 64), (data[None], scales[None]), torch.tensor([4]).int()
     result = {
         "gemm": lambda x: mxfp4_gemm.gemm_a16wfp4(x, data, scales),
         "y": lambda x: mxfp4_gemm.gemm_a16wfp4(x, data, scales, y=y),
         "reduce": mxfp4_gemm.splitk_reduce,
         "out": lambda x: mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), out=y),
-        "grouped": lambda x: mxfp4_gemm.grouped_matmul(x, mxfp4_gemm.prepare_weight(*stack), torch.tensor([4]).int()),
+        "grouped": lambda x: mxfp4_gemm.grouped_matmul(x, mxfp4_gemm.prepare_weight(*stack), ends, out=y),
         "batched": lambda x: mxfp4_gemm.batched_gemm_a16wfp4(x[None], *stack),
     }[name](x.requires_grad_())
     with pytest.raises(NotImplementedError, match="no gradient"):

@@ -56,6 +56,11 @@ def test_direct_launches_are_tritons_and_a_second_process_compiles_nothing(run, 
     run("in_another_order()")
 
 
+@every_triton
+def test_warmup_compiles_in_threads(run, release):
+    run("warm_up()")
+
+
 @pytest.mark.parametrize("release", [triton.__version__.rpartition(".")[0]])
 def test_an_unknown_triton_gets_its_own_dispatch(run, release):
     run("as_unknown()")

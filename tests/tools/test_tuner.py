@@ -17,6 +17,7 @@ import tune
 import tune_cases
 import tune_compile
 import tune_search
+from calls import QUANTIZE_INPUT
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import portable, tuning
 from mxfp4_gemm.backends.portable import Config
@@ -254,7 +255,7 @@ def test_each_copy_of_the_weights_gives_the_product(mode, layout):
     for call in calls:
         y.fill_(torch.nan)
         call()
-        oracle.assert_close(y, *oracle.product(work.x, work.data, work.scales, mode != "weight_only"))
+        oracle.assert_close(y, *oracle.product(work.x, work.data, work.scales, QUANTIZE_INPUT[mode]))
 
 
 def test_a_worker_that_dies_fails_only_its_own_job():

@@ -99,11 +99,22 @@ def warmup(
     if layers and matmul_options and not prepared:
         raise TypeError(f"{', '.join(matmul_options)} is for weights; expected only top_k and expert_map with layers")
 
-    for weight in {(weight.device, weight.shape, weight._info): weight for weight in prepared}.values():
-        _warm_weight(weight, max_m, dtype, matmul_options)
-    for layer in layers.values():
-        if isinstance(layer, Experts):
-            _warm_experts(layer, max_m, dtype, top_k, own.get("expert_map"))
-        elif isinstance(layer, Linear):
-            for m in _row_counts(max_m, layer.weight.device):
-                layer.forward(torch.zeros((m, layer.in_features), dtype=dtype, device=layer.weight.device))
+    kinds = {(weight.device, weight.shape, weight._info): weight for weight in prepared}.values()
+
+    def call_each() -> None:
+        for weight in kinds:
+            _warm_weight(weight, max_m, dtype, matmul_options)
+        for layer in layers.values():
+            if isinstance(layer, Experts):
+                _warm_experts(layer, max_m, dtype, top_k, own.get("expert_map"))
+            elif isinstance(layer, Linear):
+                for m in _row_counts(max_m, layer.weight.device):
+                    layer.forward(torch.zeros((m, layer.in_features), dtype=dtype, device=layer.weight.device))
+
+    held = (*kinds, *(layer._weight(layer._slots[0]) for layer in layers.values()))
+    if any(backends.target_for(weight.device) for weight in held):
+        from ..runtime.launch import rehearsal  # needs Triton
+
+        with rehearsal():
+            call_each()
+    call_each()

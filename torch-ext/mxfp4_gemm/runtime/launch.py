@@ -1,15 +1,32 @@
 """Runs a plan on a device's current stream."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from triton import knobs
+from triton import AsyncCompileMode, knobs
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..spec.checks import DATA, SCALES
 from ..spec.plan import RECORDS, Launch, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
 from . import compat, direct
+
+_REHEARSING = ContextVar("rehearsing", default=False)
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, a plan's first run launches nothing, and its kernels compile in threads. Errors wait for the real run."""
+    token = _REHEARSING.set(True)
+    try:
+        with ThreadPoolExecutor() as threads, AsyncCompileMode(threads, ignore_errors=True):
+            yield
+    finally:
+        _REHEARSING.reset(token)
 
 
 def _resolve(value: Any, tensors: Tensors) -> Any:
@@ -32,6 +49,9 @@ def bind(launch: Launch, tensors: Tensors) -> dict[str, Any]:
 def start(launch: Launch, tensors: Tensors) -> Any:
     """Launches through Triton's own dispatch, which compiles on first use. Returns the compiled kernel."""
     compat.settle_cache_key(launch.kernel)
+    if _REHEARSING.get():
+        launch.kernel.warmup(grid=launch.grid, **bind(launch, tensors), **launch.options)
+        return None
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
 
 

@@ -30,6 +30,7 @@ _LONGEST_FAST_SUM = 16384  # columns, over which W4A8's error stays below that o
 _REPAIR = Config(route="fp8", block_m=128, block_k=256, groups=2, stages=4)
 _FEWEST_MAPPED_TOKENS, _MOST_MAPPED_ROWS = 64, 2**30  # TMA gains nothing on lower tiles, and counts rows in 32 bits
 _TOKENS_PER_OVERHANG, _CLASS_ROWS = 4, 16  # M may lie as far below its size class's end as the second
+_MOST_BRIEF_K = 2048  # one FP8 group gains so little from TMA that this much doesn't repay fetching the map
 _MAP_PARAMETERS = ("first_map", "second_map", "third_map")
 _MOST_ROUNDED_ELEMENTS = 1 << 27  # of an x whose scratch may be sized for its whole size class
 
@@ -120,7 +121,9 @@ def _overhang(problem: Problem, config: Config, x: Operand, columns: int) -> int
     )  # one group leaves it no time to spare
     fills = size_class(problem.m) >= config.block_m - max(overhang - _CLASS_ROWS, 0)
     fits = passes.planes(problem) == 1 and x.addressing.row_stride >= columns and problem.m <= _MOST_MAPPED_ROWS
-    return overhang if fits and fills and not problem.x.gather and config.block_m >= _FEWEST_MAPPED_TOKENS else 0
+    brief = config.route in FP8_ROUTES and config.groups == 1 and problem.k <= _MOST_BRIEF_K
+    pays = config.block_m >= _FEWEST_MAPPED_TOKENS and not brief
+    return overhang if fits and fills and pays and not problem.x.gather else 0
 
 
 def _tensor_maps(problem: Problem, spec: KernelSpec, x: Operand) -> dict[str, TensorMap | None]:
