@@ -93,7 +93,7 @@ def _bars(axes: Any, suite: Suite, colours: dict[str, str]) -> None:
         centres = [index - 0.4 + (place + 0.5) * width for index in range(len(rows))]
         axes.bar(centres, heights, width, label=name, color=colours[name])
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(rows)), [_label(row).replace(", ", "\n") for row in rows])
+    axes.set_xticks(range(len(rows)), [_label(row).replace(", ", "\n") for row in rows], fontsize="x-small")
     axes.set(xlabel="Shape", ylabel=f"Speed relative to {dense} (higher is better)")
 
 
