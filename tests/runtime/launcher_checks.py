@@ -1,7 +1,9 @@
 """What `test_launcher.py` runs, each in a process of its own. Importing this puts the driver's stub in place."""
 
 import functools
+import gc
 import threading
+import weakref
 from unittest import mock
 
 import torch
@@ -63,6 +65,23 @@ def compare(release):
     # The copy engine is told of x's own rows, and not of the size class's.
     parameters = repeated[1][0][-1].parameters
     assert parameters.count(TALL[5:].data_ptr()) > 1 and parameters.count(len(TALL) - 5) >= 3
+
+
+def outlive_tritons_cache():
+    """A repeated launch names its kernel by a bare handle, which is void once that kernel is collected."""
+    made, start = [], launch.start
+
+    def watched(step, tensors):
+        made.append((step.kernel, weakref.ref(compiled := start(step, tensors))))
+        return compiled
+
+    with mock.patch.object(launch, "start", watched):
+        CALLS[1]()
+    for kernel, _ in made:
+        kernel.device_caches.clear()
+    gc.collect()
+    assert made and all(compiled() for _, compiled in made)
+    assert launches(CALLS[1])[1] == 0
 
 
 def warm_up():

@@ -54,6 +54,7 @@ def run(tmp_path, release):
 def test_direct_launches_are_tritons_and_a_second_process_compiles_nothing(run, release):
     run(f"compare({release!r})")
     run("in_another_order()")
+    run("outlive_tritons_cache()")
 
 
 @every_triton

@@ -82,6 +82,8 @@ class Program:
         kept = {plan.result, *(name for step in plan.launches if isinstance(step, ScaledMatmul) for name in step)}
         self._kept = [buffer for buffer in plan.buffers if buffer.name in kept]
         self._repeat: direct.Repeat | None = None
+        # From Triton 3.8 a kernel that nothing holds is unloaded, and Triton's cache drops one when threads race to it.
+        self._kernels: set[Any] = set()
 
     def __call__(self, tensors: Tensors, rows: int | None = None) -> None:
         """Launches the plan's kernels, for other `rows` if it allows that. A buffer with the result joins `tensors`."""
@@ -106,6 +108,7 @@ class Program:
             repeated = _with_rows(step, rows and direct.ROWS)
             if call := compat.launcher_call(repeated, compiled, self._arch, direct.STREAM):
                 steps.append(call)
+                self._kernels.add(compiled)
         if self._index is not None and len(steps) == len(self.plan.launches):
             scratch = [buffer for buffer in self.plan.buffers if buffer not in self._kept]
             self._repeat = direct.repeater(steps, scratch, self._index)
