@@ -18,17 +18,17 @@ _CHUNK = 1 << 20  # elements
 _LONGEST_ROW = 1 << 16
 
 
-def _runs(length: int, step: int) -> Iterator[slice]:
+def slices(length: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
 def _chunks(rows: int, columns: int, elements: int = _CHUNK, most: int = 2048) -> Iterator[slice]:
     """Runs of rows that begin on a shuffled group's boundary."""
-    return _runs(rows, round_up(min(cdiv(elements, min(max(columns, 1), _LONGEST_ROW)), most), shuffled.SCALE_GROUP))
+    return slices(rows, round_up(min(cdiv(elements, min(max(columns, 1), _LONGEST_ROW)), most), shuffled.SCALE_GROUP))
 
 
 def _tiles(rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
-    return itertools.product(_chunks(rows, columns, most=_CHUNK), _runs(columns, _LONGEST_ROW))
+    return itertools.product(_chunks(rows, columns, most=_CHUNK), slices(columns, _LONGEST_ROW))
 
 
 def _per(part: slice, elements: int) -> slice:
@@ -72,21 +72,21 @@ def _rotated(problem: Problem, tensors: Tensors, rows: slice, part: slice) -> to
     side, start = rotation.side, part.start // rotation.side * rotation.side
     runs, matrix = values[:, start : round_up(part.stop, side)], rotation.matrix.view(tensors, side, side)
     result = runs.new_empty(runs.shape)
-    for group, columns in itertools.product(_groups_of_rows(problem, len(runs)), _chunks(side, side)):
+    for group, columns in itertools.product(groups_of_rows(problem, len(runs)), _chunks(side, side)):
         product = exact_matmul(runs[group].float().reshape(-1, side), matrix[:, columns].float().T)
         result[group].view(-1, side)[:, columns] = product
     return result[:, part.start - start : part.stop - start]
 
 
-def _groups_of_rows(problem: Problem, rows: int) -> Iterator[slice]:
+def groups_of_rows(problem: Problem, rows: int) -> Iterator[slice]:
     """A library's order of summation, and an activation's vector code, may depend on the count of rows."""
-    return _runs(rows, 1 if problem.batch_invariant else rows)
+    return slices(rows, 1 if problem.batch_invariant else rows)
 
 
 def _fp8_scales(problem: Problem, tensors: Tensors, rows: slice) -> torch.Tensor | None:
     if problem.x.quantize_to is not Format.FP8:
         return None
-    parts = [_rotated(problem, tensors, rows, part).abs().amax(1) for part in _runs(problem.k, _LONGEST_ROW)]
+    parts = [_rotated(problem, tensors, rows, part).abs().amax(1) for part in slices(problem.k, _LONGEST_ROW)]
     return fp8.row_scales(torch.stack(parts).amax(0).float()[:, None])
 
 
@@ -137,7 +137,7 @@ def _products(problem: Problem, x: torch.Tensor, w: torch.Tensor, part: slice) -
 
 
 def _finish_sums(total: torch.Tensor, problem: Problem, tensors: Tensors, rows: slice, columns: slice) -> None:
-    for run in _groups_of_rows(problem, len(total)):
+    for run in groups_of_rows(problem, len(total)):
         _finish(total[run], problem.epilogue, tensors, slice(rows.start + run.start, rows.start + run.stop), columns)
 
 
@@ -152,7 +152,7 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
     if keep := result_of(problem) == "partials":
         tensors["partials"] = x.new_zeros((cdiv(k, problem.forced_span or k), m, n), dtype=torch.float32)
     totals: dict[int, torch.Tensor] = {}  # by first column, until K's last part is in them
-    for rows, part in itertools.product(_chunks(m if n else 0, k, 4 * _CHUNK), _runs(k, _LONGEST_ROW)):
+    for rows, part in itertools.product(_chunks(m if n else 0, k, 4 * _CHUNK), slices(k, _LONGEST_ROW)):
         if not part.start:
             fp8_scales = _fp8_scales(problem, tensors, rows)
         left = _load_x(problem, tensors, rows, part, fp8_scales)

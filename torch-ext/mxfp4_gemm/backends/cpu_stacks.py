@@ -32,7 +32,7 @@ def _matrix(tensors: Tensors, index: int) -> Tensors:
 def _transposed_gemm(problem: Problem, tensors: Tensors) -> None:
     step = cdiv(_CHUNK, problem.n)
     total = torch.zeros_like(tensors["y"], dtype=torch.float32)
-    for rows in (slice(start, start + step) for start in range(0, problem.k, step)):
+    for rows in cpu.slices(problem.k, step):
         weights = mxfp4.dequantize(tensors["w"][rows], tensors["w_scales"][rows])
         total += cpu.exact_matmul(tensors["x"][:, rows].float(), weights.T)
     tensors["y"].copy_(total)
@@ -75,7 +75,7 @@ def experts(layer: ExpertLayer, tensors: Tensors) -> None:
     down_tensors = {name: tensors[DOWN_KEYS[name]] for name in ("w", "w_scales", "bias")}
     x, weights, gate = tensors["x"], tensors[layer.weights.name], layer.gate_up.epilogue.gate
     step = cdiv(4 * _CHUNK, layer.top_k * max(layer.down.n, layer.gate_up.n))
-    for tokens in (slice(start, start + step) for start in range(0, layer.tokens, step)):
+    for tokens in cpu.slices(layer.tokens, step):
         ids = tensors[layer.ids.name][tokens]
         picks, offsets = routing.route(ids, tensors["expert_map"], layer.experts)
         rows = x.new_zeros((ids.numel(), layer.down.n), dtype=torch.float32)
@@ -83,10 +83,7 @@ def experts(layer: ExpertLayer, tensors: Tensors) -> None:
             if end > start and gate:
                 own = picks[start:end]
                 sums = _sums(layer.gate_up, _matrix(tensors, expert), x[tokens][own // layer.top_k].contiguous())
-                # An activation's vector code may depend on the count of rows.
-                hidden = torch.cat(
-                    [gate.apply(part) for part in sums.split(1 if layer.down.batch_invariant else len(sums))]
-                )
+                hidden = torch.cat([gate.apply(sums[part]) for part in cpu.groups_of_rows(layer.gate_up, len(sums))])
                 shares = weights[tokens].flatten()[own, None].float()
                 rows[own] = _sums(layer.down, _matrix(down_tensors, expert), hidden.to(x.dtype)) * shares
         tensors["y"][tokens] = sum(rows.unflatten(0, ids.shape).unbind(1))

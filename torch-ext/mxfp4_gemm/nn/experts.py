@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from ..formats.mxfp4 import Pair
+from ..ops.matmul import checked_options
 from ..ops.moe import EXPERTS
 from ..ops.weight import Weight
 from ..spec import checks, routing
 from ..spec.activations import GATE_ACTIVATIONS
-from ..spec.options import Options
 from .packed import PackedModule, Slot, operand
 
 Tensor = torch.Tensor
@@ -132,20 +132,15 @@ class Experts(PackedModule):
         checks.tensor("ids", ids)
         checks.tensor("weights", weights)
         checks.optional_tensor("expert_map", expert_map)
-        product, (gate_up, down) = checks.product(self.quantize_input, self.input_rounding), self._slots
-        options = Options(
-            dtype=checks.result_dtype(dtype, "out", out),
-            facts=self._infos[gate_up.data],
+        checks.optional_tensor("out", out)
+        gate_up, down = self._slots
+        choices = self.quantize_input, self.input_rounding, self.activation, None, self.batch_invariant
+        options = checked_options(self._infos[gate_up.data], dtype, out, *choices)._replace(
             down_facts=self._infos[down.data],
             interleaved=self.interleaved,
-            activation=self.activation,
             alpha=self.alpha,
             beta=self.beta,
             limit=self.limit,
-            quantize_input=bool(product),
-            fp8=product == checks.FP8,
-            rounding=self.input_rounding,
-            batch_invariant=self.batch_invariant,
         )
         held, (gate_up_bias, down_bias) = self._buffers, (getattr(self, name) for name in self._biases)
         tensors = held[gate_up.data], held[gate_up.scales], gate_up_bias, held[down.data], held[down.scales], down_bias

@@ -1,6 +1,5 @@
 """`grouped_matmul`: each expert's rows of x times its own matrix of a prepared stack."""
 
-import functools
 from typing import Any
 
 import torch
@@ -127,10 +126,9 @@ def bias_gradient(gradient: Tensor, offsets: Tensor) -> Tensor:
     return sums.index_put((routing.owners(offsets, gradient.shape[0]),), gradient.float(), accumulate=True)[:-1]
 
 
-def _save(op: Op, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options, x, *others = op.unflatten(inputs)
-    ctx.x_dtype = x.dtype
-    ctx.save_for_backward(x if ctx.options.activation else None, *others)
+def _save(ctx: Any, options: Options, x: Tensor, *others: Any) -> None:
+    ctx.options, ctx.x_dtype = options, x.dtype
+    ctx.save_for_backward(x if options.activation else None, *others)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -138,12 +136,12 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if options.activation:
         sums = _op(options)(options._replace(dtype=torch.float32, activation=None), x, data, scales, offsets, bias)
         (gradient,) = torch.func.vjp(ACTIVATIONS[options.activation], sums)[1](gradient.float())
-    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    of_x = of_bias = None
     if ctx.needs_input_grad[0]:
-        gradients[0] = input_gradient(options, gradient, ctx.x_dtype, data, scales, offsets).to(ctx.x_dtype)
+        of_x = input_gradient(options, gradient, ctx.x_dtype, data, scales, offsets).to(ctx.x_dtype)
     if bias is not None and ctx.needs_input_grad[4]:
-        gradients[4] = bias_gradient(gradient, offsets).to(bias.dtype)
-    return tuple(gradients)
+        of_bias = bias_gradient(gradient, offsets).to(bias.dtype)
+    return of_x, None, None, None, of_bias
 
 
 def _register(name: str, choices: str) -> Op:
@@ -156,7 +154,7 @@ def _register(name: str, choices: str) -> Op:
         fake=_fake,
         describe=describe,
     )
-    op.register_autograd(_backward, functools.partial(_save, op))
+    op.register_autograd(_backward, _save)
     return op
 
 

@@ -1,6 +1,5 @@
 """`matmul`: x times one prepared weight, with its gradient. It is the fastest way to use the package."""
 
-import functools
 from typing import Any
 
 import torch
@@ -207,10 +206,9 @@ def _empty_gradient(options: Options, gradient: Tensor, data: Tensor, scales: Te
     return gradient.new_empty((*gradient.shape[:-1], options.facts.k))
 
 
-def _save(op: Op, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options, x, data, scales, bias, rotation = op.unflatten(inputs)
-    ctx.x_dtype = x.dtype
-    needs_x = ctx.options.activation or (rotation is not None and rotation.requires_grad)
+def _save(ctx: Any, options: Options, x: Tensor, data: Tensor, scales: Tensor, bias: Any, rotation: Any) -> None:
+    ctx.options, ctx.x_dtype = options, x.dtype
+    needs_x = options.activation or (rotation is not None and rotation.requires_grad)
     ctx.save_for_backward(x if needs_x else None, data, scales, bias, rotation)
 
 
@@ -240,8 +238,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x_gradient = x_gradient.to(ctx.x_dtype)
     if bias is not None and ctx.needs_input_grad[3]:
         bias_gradient = as_rows(gradient.float()).sum_to_size(bias.shape).to(bias.dtype)
-    gradients = x_gradient, None, None, bias_gradient, rotation_gradient
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    return x_gradient, None, None, bias_gradient, rotation_gradient
 
 
 def _register(name: str, tensors: str, choices: str, absent: tuple[str, ...] = ()) -> Op:
@@ -254,7 +251,7 @@ def _register(name: str, tensors: str, choices: str, absent: tuple[str, ...] = (
         describe=describe,
         absent=absent,
     )
-    op.register_autograd(_backward, functools.partial(_save, op))
+    op.register_autograd(_backward, _save)
     return op
 
 

@@ -129,8 +129,8 @@ def _fake(options: Options, x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=options.dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options, *tensors = EXPERTS.unflatten(inputs)
+def _save(ctx: Any, options: Options, *tensors: Any) -> None:
+    ctx.options = options
     ctx.save_for_backward(*tensors)
 
 
@@ -164,7 +164,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if wanted["x"]:
         rows = grouped.input_gradient(first, upstream, x.dtype, w, w_scales, offsets)
         found["x"] = by_pick(rows).sum(1).to(x.dtype).view(x.shape)
-    return *found.values(), *[None] * (len(ctx.needs_input_grad) - len(found))
+    return tuple(found.values())
 
 
 _OPERANDS = (

@@ -99,7 +99,7 @@ class Op:
         self._tensor_names = tuple(name for name in self._names if name not in Options._fields) + absent
 
         def returning(*values: Any) -> Any:
-            return run(*self.unflatten(values))
+            return run(*self._unflatten(values))
 
         def with_output(out: Tensor, *values: Any) -> tuple[Any, ...]:
             return *self._arguments(dict(zip(self._out_names[1:], values, strict=True), dtype=out.dtype)), out
@@ -119,19 +119,30 @@ class Op:
         self.functional = torch.library.custom_op(
             add_op_namespace_prefix(name), returning, mutates_args=(), schema=schema
         )
-        self.functional.register_fake(lambda *values: fake(*checked(self.unflatten(values))))
+        self.functional.register_fake(lambda *values: fake(*checked(self._unflatten(values))))
         if out_schema:
             self.out = torch.library.custom_op(
                 add_op_namespace_prefix(f"{name}_out"), writing, mutates_args=self._out_names[:1], schema=out_schema
             )
             self.out.register_fake(fake_writing)
 
-    def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
-        """Gives the op that returns its result a gradient. Otherwise backward through it raises."""
-        self.functional.register_autograd(backward, setup_context=setup_context)
+    def register_autograd(self, backward: Callable[..., tuple[Any, ...]], save: Callable[..., None]) -> None:
+        """Gives the op that returns its result a gradient. Otherwise backward through it raises.
+
+        `save` takes the context, the options and the tensors. `backward` returns the gradients of the first arguments.
+        """
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            save(ctx, *self._unflatten(inputs))
+
+        def padded(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+            gradients = backward(ctx, gradient)
+            return *gradients, *[None] * (len(self._names) - len(gradients))
+
+        self.functional.register_autograd(padded, setup_context=setup_context)
         self._differentiable = True
 
-    def unflatten(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _unflatten(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """The torch op's arguments as the options and then the tensors."""
         return self._arguments(dict(zip(self._names, values, strict=True)))
 

@@ -116,9 +116,8 @@ def _prepare_x(problem: Problem, target: Target, config: Config, by_library: boo
 
 def _overhang(problem: Problem, config: Config, x: Operand, columns: int) -> int:
     """See `KernelSpec`. TMA takes about four times as long over a row past x's end as over a real one."""
-    overhang = (
-        config.block_m // _TOKENS_PER_OVERHANG if config.groups > 1 else 1
-    )  # one group leaves it no time to spare
+    # One group leaves it no time to spare.
+    overhang = config.block_m // _TOKENS_PER_OVERHANG if config.groups > 1 else 1
     fills = size_class(problem.m) >= config.block_m - max(overhang - _CLASS_ROWS, 0)
     fits = passes.planes(problem) == 1 and x.addressing.row_stride >= columns and problem.m <= _MOST_MAPPED_ROWS
     brief = config.route in FP8_ROUTES and config.groups == 1 and problem.k <= _MOST_BRIEF_K
