@@ -56,6 +56,18 @@ def test_a_bias_that_is_swapped_or_computed(place):
     assert_linear(layer(x), x, state | {"bias": state["bias"].relu()})
 
 
+@torch.no_grad()
+def test_buffers_that_are_swapped_between_calls(place):
+    (layer, state), other, x = loaded_linear(place), mx.Linear(K, N, device=place), rows(place)
+    assert_linear(layer(x), x, state)
+    y = torch.func.functional_call(layer, dict(other.named_buffers()), x)
+    assert_linear(y, x, {name: value.cpu() for name, value in other.state_dict().items()} | {"bias": state["bias"]})
+    assert_linear(layer(x), x, state)
+    layer.weight_scale = layer.weight_scale[:-1]  # at the same address
+    with pytest.raises(ValueError, match="scales"):
+        layer(x)
+
+
 @pytest.mark.parametrize("rounding", oracle.STEPS_UP)
 def test_from_float(rounding):
     source = nn.Linear(K, N).eval()

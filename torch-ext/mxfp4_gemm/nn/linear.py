@@ -11,9 +11,9 @@ from torch import nn
 from ..formats.mxfp4 import BLOCK, Pair
 from ..ops.matmul import matmul, shortcut
 from ..ops.quantize import quantize
+from ..ops.weight import signature_of
 from ..runtime.dispatch import is_eager
 from ..spec import checks
-from ..spec.checks import fields
 from .absent import AbsentWeight
 from .packed import PackedModule, Product, Slot, lay_out, operand, warn_of_stale_graphs
 
@@ -31,6 +31,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
 
     _slots = (SLOT,)
     _dtype = torch.float32  # that a float weight would have. Pickles of version 1.0 lack it
+    _last: tuple[Any, Any] = (None, None)  # what `forward` last saw of the buffers, and their signature
     input_rotation: torch.Tensor | None
 
     def __init__(
@@ -113,6 +114,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         if len(error_msgs) == errors and self._rotate_by(new) and was_filled:
             warn_of_stale_graphs(prefix.removesuffix("."), stacklevel=1)
         return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_last"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -210,11 +214,14 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         )
         # `self.bias` takes a microsecond. A parametrisation or pruning moves the bias out of the parameters.
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, `get` would evaluate it
-        if is_eager(x, data, bias, rotation):
+        if is_eager(x, bias, rotation):
             # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
-            signature = self._infos[SLOT.data], fields(data), fields(scales)
+            seen = self._infos[SLOT.data], data.data_ptr(), data.shape, scales.data_ptr(), scales.shape
+            last, signature = self._last
+            if seen != last:
+                self._last = seen, (signature := signature_of(data, scales, seen[0]))
             choices = self.quantize_input, self.input_rounding, None, dtype, False
-            if (y := shortcut(x, data, scales, signature, bias, rotation, *choices)) is not None:
+            if signature and (y := shortcut(x, data, scales, signature, bias, rotation, *choices)) is not None:
                 return y
         return matmul(
             x,

@@ -101,7 +101,7 @@ def _describe_gradient(options: Options, x: Info, w: Info, w_scales: Info, offse
     work = Problem(
         m=x.shape[0],
         x=Input(values=operand("x", x)),
-        **problem.prepared_weight(options.facts._replace(n=k, k=n), w, w_scales),
+        **problem.prepared_weight(options.facts, w, w_scales) | {"n": k, "k": n},
         epilogue=Epilogue(y=dense("y", torch.float32, x.shape[0], k)),
         stack=Stack(matrices=w.shape[0], offsets=operand("offsets", offsets)),
         transposed=True,

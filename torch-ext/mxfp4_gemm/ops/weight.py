@@ -8,6 +8,7 @@ from .. import backends
 from ..formats import prepared
 from ..formats.prepared import WeightInfo
 from ..runtime.dispatch import is_eager
+from ..runtime.prepare import remember
 from ..spec import checks
 
 
@@ -21,8 +22,7 @@ class Weight:
     _data: torch.Tensor
     _scales: torch.Tensor
     _info: WeightInfo
-    # For `matmul`'s shortcut: the info and both tensors' `checks.fields`, of one matrix that no one else can change.
-    _signature: tuple[Any, ...] | None
+    _signature: tuple[Any, ...] | None  # where no one else can change the tensors
 
     def __init__(self, *arguments: Any) -> None:
         raise TypeError("Weight can't be called; expected prepare_weight(data, scales)")
@@ -71,9 +71,15 @@ def prepare_weight(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     layout = backends.layout_for(data.device)
     data, scales, info = prepared.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), layout)
     weight = assemble(data, scales, info)
-    if data.dim() == 2 and is_eager(data, scales):
-        object.__setattr__(weight, "_signature", (info, checks.fields(data), checks.fields(scales)))
+    object.__setattr__(weight, "_signature", signature_of(data, scales, info))
     return weight
+
+
+def signature_of(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> tuple[Any, ...] | None:
+    """What `matmul`'s shortcut knows a matrix by, or None. Equal ones are one object, which a cache finds sooner."""
+    if data.dim() == 2 and is_eager(data, scales):
+        return remember(tuple, (info, checks.fields(data), checks.fields(scales)))
+    return None
 
 
 def assemble(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Weight:

@@ -14,6 +14,12 @@ from ..spec.plan import Launch, TensorMap
 
 # The environment as Python holds it. `os.environ.get` takes a microsecond to find that a variable is not set.
 ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+# torch's own C functions, which a build for CPUs lacks. A wrapper around each would show in a call's host time.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# An address from torch's allocator, which orders its reuse by stream and gives a captured graph its own.
+allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -57,23 +63,6 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor | None]:
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
-
-
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
-def allocate(size: int, stream: int) -> int:
-    """An address from torch's allocator, which orders its reuse by stream and gives a captured graph its own."""
-    return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
-
-
-def free(address: int) -> None:
-    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
 
 
 def scaled_mm(

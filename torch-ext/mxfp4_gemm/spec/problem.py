@@ -185,7 +185,12 @@ def chosen_input(x: Info, k: int, rotation: Info | None, options: Options) -> In
 
 def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any]:
     """The fields of a `Problem` that a prepared weight decides."""
-    layout = LAYOUTS[info.layout].name
+    layout, shapes = LAYOUTS[info.layout].name, LAYOUTS[info.layout].shapes(info.n, info.k)
+    if (data.shape[-2:], scales.shape[-2:]) != shapes or data.shape[:-2] != scales.shape[:-2]:
+        raise ValueError(
+            f"the weight's data and scales have shapes {tuple(data.shape)} and {tuple(scales.shape)}; expected "
+            f"{shapes[0]} and {shapes[1]} for each matrix. Give a layer new weights with load_state_dict"
+        )
     w, w_scales = (operand(*pair, column_stride=1, layout=layout) for pair in (("w", data), ("w_scales", scales)))
     return {"n": info.n, "k": info.k, "w": w, "w_scales": w_scales, "weight_info": info}
 
