@@ -1,6 +1,7 @@
 """Every private name of torch, Triton and Python that the host code uses. Read this file first after an upgrade."""
 
 import ast
+import functools
 import inspect
 import os
 from types import ModuleType
@@ -94,7 +95,11 @@ class Computed(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def _plain_arguments(launch: Launch, compiled: Any, release: str) -> tuple[Any, ...]:
+def _encoded(encode: Any, box: tuple[Any, ...], columns: int, strides: tuple[int, int], address: int, rows: int) -> Any:
+    return encode(address, *box, (rows, columns), strides, _PAD_WITH_ZEROS)
+
+
+def _plain_arguments(launch: Launch, compiled: Any, release: str, recall: Any) -> tuple[Any, ...]:
     """With each tensor map as the C function takes it: encoded by the driver, and then its sizes and strides."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
     from triton.runtime import driver
@@ -107,15 +112,18 @@ def _plain_arguments(launch: Launch, compiled: Any, release: str) -> tuple[Any, 
             continue
         form, shape, strides = next(formats), (value.rows, value.columns), (value.row_stride, 1)
         box = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["block_size"]
-        arguments += [Computed(encode, (value.pointer, *box, shape, strides, _PAD_WITH_ZEROS)), *shape, *strides]
+        encoder = functools.partial(_encoded, encode, box, value.columns, strides)
+        arguments += [Computed(recall, (encoder, value.pointer, value.rows)), *shape, *strides]
     return tuple(arguments)
 
 
-def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
+def launcher_call(
+    launch: Launch, compiled: Any, arch: str, stream: Any, recall: Any
+) -> tuple[Any, tuple[Any, ...]] | None:
     """Triton's C function that starts a compiled kernel, and its arguments.
 
     None where only Triton's own dispatch will do: on a Triton or a GPU for which this call is untested, and for a
-    kernel that is instrumented or wants memory from Triton.
+    kernel that is instrumented or wants memory from Triton. `recall(f, *arguments)` is `f(*arguments)`, from a cache.
     """
     import triton
 
@@ -127,7 +135,7 @@ def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tupl
         return None
     head = *launch.grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, no_hooks = (None, None), (None, None, None)
-    start, arguments = launcher.launch, _plain_arguments(launch, compiled, release)
+    start, arguments = launcher.launch, _plain_arguments(launch, compiled, release, recall)
     if inspect.isfunction(start):  # it is wrapped in Python that encodes the tensor maps, slowly
         start = inspect.getclosurevars(start).nonlocals["launcher"]
     if release == "3.6":  # each kernel has a launcher of its own

@@ -14,6 +14,7 @@ from ..spec.checks import DATA, SCALES
 from ..spec.plan import RECORDS, Launch, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
 from . import compat, direct
+from .prepare import tensor_map
 
 _REHEARSING = ContextVar("rehearsing", default=False)
 
@@ -106,7 +107,7 @@ class Program:
                 continue
             compiled = start(_with_rows(step, rows), tensors)
             repeated = _with_rows(step, rows and direct.ROWS)
-            if call := compat.launcher_call(repeated, compiled, self._arch, direct.STREAM):
+            if call := compat.launcher_call(repeated, compiled, self._arch, direct.STREAM, tensor_map):
                 steps.append(call)
                 self._kernels.add(compiled)
         if self._index is not None and len(steps) == len(self.plan.launches):

@@ -27,7 +27,7 @@ from .compat import ENVIRONMENT
 
 Runner = Callable[[Tensors], None]
 
-_CACHED_CALLS, _CACHED_CONFIGS = 4096, 1024
+_CACHED_CALLS, _CACHED_CONFIGS, _CACHED_MAPS = 4096, 1024, 1024
 _TUNING, _BACKEND = map(os.environ.encodekey, (tuning.VARIABLE, backends.VARIABLE))
 _log = logging.getLogger("mxfp4_gemm")  # not `__name__`, which `kernels` changes with every build
 
@@ -204,6 +204,12 @@ def for_size_class(key: tuple[Any, ...], m: int, shape: tuple[int, ...], make: C
 
 def _nothing_yet(*key: Any) -> list[Prepared]:
     return []
+
+
+@functools.lru_cache(_CACHED_MAPS)
+def tensor_map(encode: Callable[[int, int], Any], address: int, rows: int) -> Any:
+    """Encoding one for TMA takes half as long as a launch, and an allocator gives the same few addresses again."""
+    return encode(address, rows)
 
 
 def forget() -> None:
