@@ -19,6 +19,8 @@ from .records import Ring, Turn
 
 _FP8_RUN = gl.constexpr(128)  # columns after which W4A4 moves the FP8 instructions' sums, which keep few bits, to fp32
 _PARTS_IN_FLIGHT = gl.constexpr(2)  # waiting for the earlier ones frees their registers
+# Parts that are decoded ahead, where K is long enough for TMA and a lone group's tile this tall. Otherwise one is.
+_LONG_LEAD, _LONG_LEAD_TOKENS = gl.constexpr(3), gl.constexpr(128)
 _FIRST_BATON = gl.constexpr(8)  # a hardware barrier's number, above those that Triton uses
 
 
@@ -110,10 +112,16 @@ def multiply(
     PARTS: gl.constexpr = SPEC.block_k // SPEC.part
     RUN: gl.constexpr = _FP8_RUN // SPEC.part if SPEC.promotes else PARTS
     SLABS: gl.constexpr = len(ring.x)
+    # No other group fills a lone group's pauses, and ptxas would gather W4A4's decoding in the middle of a run.
+    # It moves nothing across a wait, so waits that never block spread that work out.
+    PACED: gl.constexpr = SPEC.promotes and SPEC.groups == 1 and SLABS == 1
+    LEAD: gl.constexpr = _LONG_LEAD if PACED and SPEC.block_m >= _LONG_LEAD_TOKENS and SPEC.overhang > 0 else 1
     zeros = [zero_sums(tiles.shape[1], SPEC) for tiles in ring.x]
     totals = zeros
     words, scales = _receive(ring, turn, k, row_scales, GROUP, SPEC)
-    weights = decode(words, scales, 0, SPEC)
+    decoded = ()
+    for part in gl.static_range(LEAD):
+        decoded += (decode(words, scales, part, SPEC),)
     # Were the loop able to run no steps, ptxas would make every matrix instruction wait for the one before it.
     for step in range(gl.maximum(steps, 1)):
         # The last step takes its own tiles again, in place of the next one's.
@@ -125,7 +133,7 @@ def multiply(
             if part % RUN == 0:
                 take_baton(GROUP, SPEC)
                 pending, kept = _as_pending((zeros[0],) if SPEC.promotes else totals), ()
-            started = ()
+            started, weights = (), decoded[0]
             for slab in gl.static_range(len(pending)):
                 started += (
                     _start_product(
@@ -144,11 +152,11 @@ def multiply(
                 for back in gl.static_range(RUN):
                     second = _start_product(kept[back], ring.x[1], turn, second, part + 1 - RUN + back, back > 0, SPEC)
                 pending = (second,)
-            if part >= (PARTS - 1 if SPEC.promotes else _PARTS_IN_FLIGHT):
+            if (PACED and part % RUN > 0) or part >= (PARTS - 1 if SPEC.promotes else _PARTS_IN_FLIGHT):
                 pending = _as_pending(_wait(pending, _PARTS_IN_FLIGHT * SPEC.planes * len(pending)))
-            if part == PARTS - 1 and SPEC.steps > 1:
+            if part == PARTS - LEAD and SPEC.steps > 1:
                 words, scales = _receive(ring, coming, k + (step + more) * SPEC.block_k, row_scales, GROUP, SPEC)
-            weights = decode(words, scales, (part + 1) % PARTS, SPEC)
+            decoded = decoded[1:] + (decode(words, scales, (part + LEAD) % PARTS, SPEC),)
             if part % RUN == RUN - 1:
                 # Nothing stays in flight across the loop's edge: there ptxas has read sums before waiting for them.
                 sums = _wait(pending, 0)
