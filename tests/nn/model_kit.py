@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import OrderedDict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import mxfp4_gemm as mx
 import oracle
 
 ROOT = Path(__file__).resolve().parents[2]
+CHECKPOINTS = ROOT / "tests" / "checkpoints"
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # A GPU compiles anew for each shape, so most tests share this one.
@@ -77,6 +79,42 @@ def llama(**changes):
     sizes = dict(hidden_size=N, intermediate_size=K, num_hidden_layers=2, num_attention_heads=2, vocab_size=96)
     config = transformers.LlamaConfig(**sizes | changes)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def auto_class(family):
+    return "AutoModelForImageTextToText" if family == "llava" else "AutoModelForCausalLM"
+
+
+def tiny(family, **changes):
+    """A small random model, with weights large enough for every layer to matter."""
+    transformers = library("transformers")
+    sizes = dict(
+        hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.1
+    )
+    text = sizes | dict(num_key_value_heads=2, vocab_size=96, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    options = {
+        "llava": dict(
+            text_config=text, vision_config=sizes | dict(model_type="clip_vision_model", image_size=28, patch_size=14)
+        ),
+        "qwen3_moe": text | dict(moe_intermediate_size=32, num_experts=8, num_experts_per_tok=2),
+        "gpt_oss": text | dict(num_local_experts=4, num_experts_per_tok=2),
+        "deepseek_v3": text
+        | dict(moe_intermediate_size=32, n_routed_experts=16, first_k_dense_replace=1, q_lora_rank=32, kv_lora_rank=32),
+    }.get(family, text)
+    config = transformers.AutoConfig.for_model(family, **options | changes)
+    model = getattr(transformers, auto_class(family)).from_config(config, dtype=torch.bfloat16).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def stock(kind, folder, **options):
+    """`from_pretrained`, as it is without `mxfp4_transformers`, which another test may have imported."""
+    registry = library("transformers.quantizers.auto")
+    with mock.patch.dict(registry.AUTO_QUANTIZATION_CONFIG_MAPPING) as configs:
+        configs.pop("mxfp4-gemm", None)
+        return getattr(library("transformers"), kind).from_pretrained(folder, **options)
 
 
 def run_script(path, *arguments, check=True):

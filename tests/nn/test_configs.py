@@ -1,24 +1,21 @@
-"""A writer's config is heeded, and what a packed model saves is true to its own.
-
-writers/ has a tiny random Llama as llm-compressor 0.15 wrote it, with that tool's weight-only and W4A4 logits, and the
-`quantization_config`s that llm-compressor, Quark 0.13, auto-round 0.16 and torchao 0.18 wrote for the same model.
-"""
+"""A writer's config is heeded, and what a packed model saves is true to its own."""
 
 import copy
 import json
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 import mxfp4_gemm as mx
 import oracle
-from model_kit import M, assert_same_state, error, library, llama
+from model_kit import CHECKPOINTS, M, assert_same_state, auto_class, error, library, llama, stock, tiny
 from test_gpt_oss import checkpoint, gpt_oss
 
-FOLDER = Path(__file__).parent / "writers"
-CONFIGS = json.loads((FOLDER / "quantization_configs.json").read_text())
+FOLDER = CHECKPOINTS / "llmcompressor-a16"
+CONFIGS = {
+    path.parent.name: json.loads(path.read_text())["quantization_config"] for path in CHECKPOINTS.glob("*/config.json")
+}
 GROUP, TRANSFORM = "config_groups/group_0", "transform_config/config_groups/v/apply/0/location"
 QUARK_W4A4 = CONFIGS["quark-a16"]["global_quant_config"] | {
     "input_tensors": CONFIGS["quark-a16"]["global_quant_config"]["weight"] | {"is_dynamic": True}
@@ -55,8 +52,8 @@ def load_quietly(model, state, **options):
 
 @pytest.mark.parametrize(("name", "quantize_input"), [("llmcompressor-a16", False), ("llmcompressor-w4a4", True)])
 def test_the_writers_logits_before_and_after_a_save(name, quantize_input, tmp_path):
-    expected = torch.load(FOLDER / "expected.pt")[name]
-    model = load_quietly(built(FOLDER, CONFIGS[name]), tensors(), quantize_input=quantize_input)
+    expected = torch.load(CHECKPOINTS / name / "expected.pt")
+    model = load_quietly(built(CHECKPOINTS / name), tensors(CHECKPOINTS / name), quantize_input=quantize_input)
     model.save_pretrained(tmp_path)
     again = load_quietly(built(tmp_path), tensors(tmp_path), quantize_input=quantize_input)
     for each in (model, again):
@@ -64,13 +61,17 @@ def test_the_writers_logits_before_and_after_a_save(name, quantize_input, tmp_pa
     with pytest.warns(UserWarning, match=f"Pass quantize_input={quantize_input}"):
         mx.load_quantized(built(tmp_path), tensors(tmp_path), quantize_input=not quantize_input)
     with pytest.raises(RuntimeError, match="mismatch"):
-        library("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+        stock("AutoModelForCausalLM", tmp_path)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("autoround-had", {}, "hadamard rotation"),
+        ("autoround-had", {"rotation_config/backend": "inplace"}, "hadamard rotation"),
+        ("autoround-had", {"rotation_config/hadamard_type": "random_hadamard"}, "lacks .*hadamard_matrix"),
+        ("autoround-had", {"rotation_config/block_size": 96}, "hadamard rotation"),
+        ("autoround-w4a4", {"data_type": "mx_int"}, "q_proj are 4-bit mx_int; expected MXFP4"),
+        ("quark-rot", {"algo_config/0/online_config/use_input_prescale": True}, "smoothing scale"),
         ("autoround-w4a4", {"extra_config": {"a": {"rotation_config": {"block_size": 32}}}}, "rotation"),
         ("autoround-w4a4", {"spinquant_config": {"r1": True}}, "spinquant_config"),
         ("llmcompressor-quip-v32", {}, "rotation at 'input'"),
@@ -123,7 +124,11 @@ def test_what_would_differ_is_warned_of(name, changes, quantize_input, message):
         ("quark-rot", {"algo_config/0/online_r1_rotation": False}, False),
         ("llmcompressor-quip-v32", {TRANSFORM: "weight_output"}, False),
         ("llmcompressor-a16", {"sparsity_config": {"format": "dense"}, "version": "0.14.0"}, False),
-        ("autoround-had", {"act_bits": 16, "rotation_config/allow_online_rotation": False}, False),
+        (
+            "autoround-had",
+            {"act_bits": 16, "rotation_config": {"backend": "inplace", "allow_online_rotation": False}},
+            False,
+        ),
     ],
 )
 def test_what_is_folded_into_the_weights_loads(name, changes, quantize_input):
@@ -133,7 +138,7 @@ def test_what_is_folded_into_the_weights_loads(name, changes, quantize_input):
 def test_the_config_of_a_part_is_read():
     with pytest.raises(ValueError, match="rotation"):
         state = {f"0.{key}": value for key, value in tensors().items()}
-        mx.load_quantized(torch.nn.Sequential(built(FOLDER, CONFIGS["autoround-had"])), state)
+        mx.load_quantized(torch.nn.Sequential(built(FOLDER, CONFIGS["quark-rot"])), state)
 
 
 def test_a_config_that_models_share_still_speaks_for_its_writer():
@@ -187,28 +192,16 @@ def test_transformers_refuses_other_packed_experts(skip, quantize_input, message
     model = mx.quantize_model(gpt_oss(), skip=skip, quantize_input=quantize_input)
     model.save_pretrained(tmp_path)
     with pytest.raises((RuntimeError, ValueError), match=message):
-        library("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)
+        stock("AutoModelForCausalLM", tmp_path)
     again = load_quietly(built(tmp_path), tensors(tmp_path), quantize_input=quantize_input)
     assert_same_state(again.state_dict(), model.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore:.*left unquantised")
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3", "llava"])
 def test_a_model_whose_keys_transformers_renames_loads_again(family, tmp_path):
-    transformers, kind = library("transformers"), "AutoModelForCausalLM"
-    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
-    options = sizes | dict(num_key_value_heads=2, vocab_size=96)
-    if family == "llava":
-        vision = sizes | dict(model_type="clip_vision_model", image_size=28, patch_size=14)
-        kind, options = "AutoModelForImageTextToText", dict(text_config=options, vision_config=vision)
-    elif family == "qwen3_moe":
-        options |= dict(moe_intermediate_size=32, num_experts=8)
-    elif family == "deepseek_v3":
-        options |= dict(moe_intermediate_size=32, n_routed_experts=16, first_k_dense_replace=0, q_lora_rank=32)
-    config = transformers.AutoConfig.for_model(family, **options)
-    model = mx.quantize_model(getattr(transformers, kind).from_config(config, dtype=torch.bfloat16).eval())
+    model, kind = mx.quantize_model(tiny(family)), auto_class(family)
     model.save_pretrained(tmp_path)
     again, tokens = mx.load_quantized(built(tmp_path, kind=kind), tensors(tmp_path)), torch.randint(96, (1, M))
     assert torch.equal(again(tokens).logits, model(tokens).logits)
     with pytest.raises(RuntimeError, match="mismatch"):
-        getattr(transformers, kind).from_pretrained(tmp_path)
+        stock(kind, tmp_path)

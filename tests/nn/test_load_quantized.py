@@ -153,8 +153,11 @@ MISFITS = {
     "has down.weight_scale, for which": {"down.weight": torch.zeros(64, N)},
     "down.k_scale, for which.*a quantised KV cache": {"down.k_scale": torch.ones(())},
     "down.input_scale, for which.*a static scale": {"down.input_scale": torch.ones(())},
-    "down.input_rotation, for which.*a rotation": {"down.input_rotation": zeros(32, 32, dtype=torch.int8)},
-    "a separate matrix for each": {"a.experts.0.up.weight": zeros(8, 16), "a.experts.0.up.weight_scale": zeros(8, 1)},
+    "down.input_rotation holds other values than 1 and -1": {"down.input_rotation": zeros(32, 32, dtype=torch.int8)},
+    "has no layer 'a.experts.0.up'": {
+        "a.experts.0.up.weight": zeros(8, 16),
+        "a.experts.0.up.weight_scale": zeros(8, 1),
+    },
     "norm.bias on the meta device": {"norm.bias": torch.zeros(N, device="meta")},
     "holds no MXFP4 weight": dict.fromkeys(["up.weight", "up.weight_scale", "down.weight", "down.weight_scale"]),
 }

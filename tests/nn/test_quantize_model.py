@@ -161,8 +161,7 @@ def test_t5_keeps_the_layer_whose_dtype_it_reads():
     assert len(packed(model)) == 5 and model(torch.randint(96, (1, M))).last_hidden_state.isfinite().all()
 
 
-def test_other_models_experts_are_reported():
-    transformers = library("transformers")
-    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=8, vocab_size=96)
-    with pytest.warns(UserWarning, match="mlp.experts is left unquantised: only gpt-oss's"):
-        mx.quantize_model(transformers.MixtralModel(transformers.MixtralConfig(**sizes)))
+def test_experts_with_a_forward_of_their_own_are_reported():
+    experts = nn.ParameterDict({"gate_up_proj": torch.zeros(2, 64, 32), "down_proj": torch.zeros(2, 32, 32)})
+    with pytest.warns(UserWarning, match="0 is left unquantised: these experts don't use"):
+        mx.quantize_model(nn.Sequential(experts))

@@ -85,11 +85,13 @@ def test_torchao(tmp_path):
         mx.read_weights({"0.weight": tensor})
 
 
-@pytest.mark.parametrize("shape", [(N, K), (32, 512), (32, 128), (128, 128)])
-def test_torchaos_swizzled_scales_are_refused(shape, tmp_path):
-    state = torchao_file(to_mx(torch.randn(shape), is_swizzled_scales=True), tmp_path)
-    with pytest.raises(ValueError, match="0._weight_scale .* swizzled"):
-        mx.read_weights(state)
+@pytest.mark.parametrize("shape", [(N, K), (32, 512), (32, 128), (300, 160), (3, 128, 96)])
+def test_torchaos_swizzled_scales(shape, tmp_path):
+    values = torch.randn(shape) * 2.0 ** torch.randint(-9, 9, shape)
+    state = torchao_file(to_mx(values, is_swizzled_scales=True), tmp_path)
+    assert torch.equal(mx.read_weights(state)["0"][1], to_mx(values).scale.view(torch.uint8).view(*shape[:-1], -1))
+    with pytest.raises(ValueError, match="0._weight_scale has shape"):
+        mx.read_weights(state | {"0._weight_scale": state["0._weight_scale"][..., :-1]})
 
 
 def test_torchaos_other_formats(tmp_path):

@@ -1,11 +1,13 @@
 """Recognises MXFP4 weights among a checkpoint's tensors. The caller's own library opens the file."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ..formats.mxfp4 import BLOCK_BYTES, Pair
+from ..formats.sizes import cdiv
 from ..spec import checks
 
 # The suffix of a weight's data, and those that its scales may have.
@@ -13,7 +15,8 @@ _SUFFIXES = {
     "._weight_qdata": ("._weight_scale",),  # torchao
     ".weight_packed": (".weight_scale",),  # compressed-tensors
     ".weight": (".weight_scale", ".weight_quantizer.scale", ".scale"),  # this package and Quark; Quark; DeepSeek-V4
-    "_blocks": ("_scales",),  # gpt-oss
+    "_blocks": ("_scales",),  # gpt-oss, and this package's experts
+    "_proj_qdata": ("_proj_scale",),  # torchao's stacks, such as `experts._down_proj_qdata`
 }
 # Tensors that only other formats put beside a weight.
 _FOREIGN_SUFFIXES = {
@@ -27,6 +30,7 @@ _FOREIGN_SUFFIXES = {
     ".weight.absmax": "a bitsandbytes format",
     ".SCB": "a bitsandbytes format",
 }
+_SWIZZLE_TILE = 128, 4  # scales, stored as 32 rows of 16
 
 
 class Packed(NamedTuple):
@@ -51,7 +55,7 @@ def _cut(key: str, suffix: str) -> str | None:
     return "" if key == _key("", suffix) else key.removesuffix(suffix) if key.endswith(suffix) else None
 
 
-def _tensors(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def tensors_of(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             f"state_dict is {type(state_dict).__name__}; expected a mapping from names to tensors, such as "
@@ -88,17 +92,27 @@ def _other_format(data: torch.Tensor, scales: torch.Tensor | None) -> str | None
     return None
 
 
+def _unswizzled(scales: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """torchao's `quantize_` stores scales in Blackwell's tiles. Those of no such size are returned as they are."""
+    rows, (height, width) = math.prod(shape[:-1]), _SWIZZLE_TILE
+    down, across = cdiv(rows, height), cdiv(shape[-1], width)
+    if (
+        scales.shape[-2:] != (cdiv(shape[-2], height) * 32, across * 16)
+        or scales.numel() != down * across * height * width
+    ):
+        return scales
+    tiles = scales.reshape(down, across, 32, height // 32, width).permute(0, 3, 2, 1, 4)
+    return tiles.reshape(down * height, across * width)[:rows, : shape[-1]].reshape(shape)
+
+
 def _as_plain(data_key: str, scales_key: str, data: torch.Tensor, scales: torch.Tensor) -> Packed:
     data, scales = data.detach().view(torch.uint8), scales.detach().view(torch.uint8)
     checks.same_device({data_key: data.device, scales_key: scales.device})
     checks.rank(data_key, data.shape, "(N, K/2) or (E, N, K/2)", 2, 3)
     checks.whole_blocks(data_key, data.shape, 2 * data.shape[-1])
     expected = (*data.shape[:-1], data.shape[-1] // BLOCK_BYTES)
-    if scales_key.endswith("_weight_scale") and data_key.endswith("_qdata") and scales.shape != expected:
-        raise ValueError(
-            f"{scales_key} has shape {tuple(scales.shape)}; expected {expected}. The scales look swizzled: "
-            "torchao's quantize_ writes them so, and MXTensor.to_mx with is_swizzled_scales=False does not"
-        )
+    if data_key.endswith("_qdata") and scales.shape != expected:
+        scales = _unswizzled(scales, expected)
     try:
         checks.plain_scales(scales_key, scales.shape, expected)
     except ValueError as error:
@@ -120,7 +134,7 @@ def _candidates(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, str, li
 
 def scan(state_dict: Mapping[str, Any]) -> Contents:
     """Raises where a weight looks like MXFP4 but can't be read."""
-    tensors = _tensors(state_dict)
+    tensors = tensors_of(state_dict)
     found, claimed = Contents({}, []), set()
     for name, key, scale_keys in _candidates(tensors):
         data = tensors[key]
@@ -140,6 +154,8 @@ def scan(state_dict: Mapping[str, Any]) -> Contents:
             raise ValueError(f"state_dict has both {' and '.join(twice)}; expected one")
         if key.endswith("_blocks") and (not in_blocks or data.shape[-1] != BLOCK_BYTES):
             raise ValueError(f"{key} has shape {tuple(data.shape)}; expected (E, N, K/32, {BLOCK_BYTES})")
+        if key.endswith("_proj_qdata"):
+            name = f"{name}_proj".replace("._", ".")
         found.weights[name] = _as_plain(key, present[0], flat, scales)
 
     for key, tensor in tensors.items():
@@ -156,10 +172,11 @@ def scan(state_dict: Mapping[str, Any]) -> Contents:
 
 
 def read_weights(state_dict: Mapping[str, Any]) -> dict[str, Pair]:
-    """The MXFP4 weights of a checkpoint: {module name: (data, scales)}, as uint8 views in the plain layout.
+    """The MXFP4 weights of a checkpoint: {module name: (data, scales)}, as uint8 in the plain layout.
 
-    It knows the names that this package, Quark, compressed-tensors, torchao, gpt-oss and DeepSeek-V4 write. Floats and
-    other formats (NVFP4, FP8, INT4) are left out. An MXFP4 weight with no scales or a wrong shape is a ValueError.
+    They are views, but for scales that torchao has swizzled. It knows the names that this package, Quark,
+    compressed-tensors, auto-round, torchao, gpt-oss and DeepSeek-V4 write. Floats and other formats (NVFP4, FP8, INT4)
+    are left out. An MXFP4 weight with no scales or a wrong shape is a ValueError.
     """
     return {name: (weight.data, weight.scales) for name, weight in scan(state_dict).weights.items()}
 

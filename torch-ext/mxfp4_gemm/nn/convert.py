@@ -12,9 +12,9 @@ from ..formats.mxfp4 import ROUNDING_CARRY, Pair
 from ..ops.quantize import quantize
 from ..spec import checks
 from . import answers, record
-from .gpt_oss import PROJECTIONS
 from .packed import PackedModule, Product
 from .replace import Layer, find_layers, pack_layer, replace_layer
+from .rotations import hadamard, rotate
 
 Model = TypeVar("Model", bound=nn.Module)
 _ROTATED_AT_ONCE = 1 << 22  # weights
@@ -41,34 +41,33 @@ def _check_side(side: object) -> None:
         raise ValueError(f"rotation is {side}; expected a power of two, such as 32")
 
 
-def _hadamard(side: int) -> torch.Tensor:
-    """Sylvester's, scaled so that it is its own inverse."""
-    signs = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-    while len(signs) < side:
-        signs = torch.kron(signs.new_tensor([[1, 1], [1, -1]]), signs)
-    return signs * side**-0.5
+def _quantize(weight: torch.Tensor, rounding: str) -> Pair:
+    """A transposed stack is no matrix, and `quantize` would copy it whole to make it one."""
+    if weight.dim() == 2 or weight.is_contiguous():
+        return quantize(weight, rounding=rounding)
+    data, scales = zip(*(quantize(matrix, rounding=rounding) for matrix in weight), strict=True)
+    return torch.stack(data), torch.stack(scales)
 
 
 def _quantize_rotated(weight: torch.Tensor, rotation: torch.Tensor, rounding: str) -> Pair:
-    """W R, so that (x R)(W R).T is x W.T. Float64 is safe from autocast and TF32."""
-    parts = []
-    for rows in weight.split(max(_ROTATED_AT_ONCE // max(weight.shape[1], 1), 1)):
-        product = rows.double().reshape(-1, len(rotation)) @ rotation.double()
-        parts.append(quantize(product.view(rows.shape).float(), rounding=rounding))
+    """W R, so that (x R)(W R).T is x W.T."""
+    chunks = weight.split(max(_ROTATED_AT_ONCE // max(weight.shape[1], 1), 1))
+    parts = [quantize(rotate(rows, rotation).float(), rounding=rounding) for rows in chunks]
     data, scales = zip(*parts, strict=True)
     return torch.cat(data), torch.cat(scales)
 
 
 def _takes_rotation(layer: Layer, side: int) -> bool:
-    return layer.matrices != PROJECTIONS and layer.shape("weight")[-1] % side == 0
+    return not layer.is_stack and layer.shape("weight")[-1] % side == 0
 
 
 def _pack(layer: Layer, product: Product, rounding: str, side: int | None) -> PackedModule:
     weights = [layer.float_weight(matrix) for matrix in layer.matrices]
     if side is None or not _takes_rotation(layer, side):
-        return pack_layer(layer, [quantize(weight, rounding=rounding) for weight in weights], product, None)
-    rotation = _hadamard(side).to(weights[0].device)
-    return pack_layer(layer, [_quantize_rotated(weights[0], rotation, rounding)], product, rotation)
+        pairs = [_quantize(weight, rounding) for weight in weights]
+        return pack_layer(layer, pairs, product, [None] * len(pairs))
+    rotation = hadamard(side).to(weights[0].device)
+    return pack_layer(layer, [_quantize_rotated(weights[0], rotation, rounding)], product, [rotation])
 
 
 def quantize_model(
@@ -80,7 +79,7 @@ def quantize_model(
     input_rounding: str = "even",
     rotation: int | None = None,
 ) -> Model:
-    """Packs `model`'s linear layers and gpt-oss experts in place, for any of `matmul`'s products.
+    """Packs `model`'s linear layers and transformers' experts in place, for any of `matmul`'s products.
 
     `rounding` is the weights'. `rotation` folds a Hadamard matrix of that size into each linear layer.
     `skip` holds fnmatch patterns, matched against a module's full name or its last part; a match leaves the module
@@ -109,5 +108,5 @@ def quantize_model(
             replace_layer(model, layer, _pack(layer, product, rounding, rotation))
     if changes:
         record.write(model, loaded=False)
-        answers.attach(model)
+    answers.attach(model)
     return model

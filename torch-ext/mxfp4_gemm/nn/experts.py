@@ -56,7 +56,7 @@ class Experts(PackedModule):
     hidden values are quantised as `matmul`'s x is. It moves, casts, copies, saves and reloads as `Linear` does.
     """
 
-    _slots: ClassVar[tuple[Slot, ...]] = (
+    _slots: tuple[Slot, ...] = (
         Slot(data="gate_up_weight", scales="gate_up_weight_scale"),
         Slot(data="down_weight", scales="down_weight_scale"),
     )

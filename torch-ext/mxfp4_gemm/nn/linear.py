@@ -29,7 +29,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     `input_rotation` is `matmul`'s `rotation`, or None. Casts leave it as exact as the weights that it belongs to.
     """
 
-    _slots = (SLOT,)
+    _slots, _rotations = (SLOT,), (ROTATION,)
     _dtype = torch.float32  # that a float weight would have. Pickles of version 1.0 lack it
     _last: tuple[Any, Any] = (None, None)  # what `forward` last saw of the buffers, and their signature
     input_rotation: torch.Tensor | None
@@ -73,27 +73,9 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         return data
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        rotation = self.input_rotation
         super()._apply(fn, recurse)
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
-        if rotation is not None and self.input_rotation is not None and self.input_rotation.dtype != rotation.dtype:
-            self.input_rotation = rotation.to(self.input_rotation.device)
         return self
-
-    def _rotate_by(self, rotation: torch.Tensor | None) -> bool:
-        """Keeps the old rotation's address if it can. Tells whether a captured graph is now wrong."""
-        old, device = self.input_rotation, self.weight.device
-        if rotation is None:
-            self.input_rotation = None
-        elif old is not None and not old.is_meta and (old.shape, old.dtype) == (rotation.shape, rotation.dtype):
-            with torch.inference_mode(old.is_inference()):
-                old.copy_(rotation.detach())
-        else:
-            self.input_rotation = rotation.detach().to(rotation.device if device.type == "meta" else device, copy=True)
-        return self.input_rotation is not old and device.type == "cuda" and not self._unfilled
-
-    def _take(self, other: Any) -> bool:
-        return any([self._rotate_by(other.input_rotation), super()._take(other)])
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any
@@ -111,7 +93,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         was_filled = not (self.weight.is_meta or self._unfilled)
         with self._showing({ROTATION: None}):
             super()._load_from_state_dict(others, prefix, *arguments)
-        if len(error_msgs) == errors and self._rotate_by(new) and was_filled:
+        if len(error_msgs) == errors and self._rotate_by(ROTATION, new) and was_filled:
             warn_of_stale_graphs(prefix.removesuffix("."), stacklevel=1)
         return None
 

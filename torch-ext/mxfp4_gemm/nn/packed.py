@@ -8,7 +8,7 @@ import copy
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -72,7 +72,10 @@ def warn_of_stale_graphs(name: str, stacklevel: int) -> None:
 
 
 class PackedModule(nn.Module):
-    _slots: ClassVar[tuple[Slot, ...]]
+    _slots: tuple[Slot, ...]
+    _rotations: tuple[
+        str, ...
+    ] = ()  # buffers that may be None. Casts leave them as exact as the weights they belong to
     _unfilled: frozenset[str] = frozenset()  # buffers that `to_empty` made, and that nothing has been loaded into
     input_rounding = "even"  # pickles of version 1.0 lack it
 
@@ -116,12 +119,25 @@ class PackedModule(nn.Module):
             self._infos[slot.data] = new._info
         return not first and (new._info != old._info or (moves and old._data.is_cuda))
 
+    def _rotate_by(self, name: str, rotation: torch.Tensor | None) -> bool:
+        """Keeps the old rotation's address if it can. Tells whether a captured graph is now wrong."""
+        old, device = self._buffers[name], self._weight(self._slots[0]).device
+        if rotation is None:
+            self._buffers[name] = None
+        elif old is not None and not old.is_meta and (old.shape, old.dtype) == (rotation.shape, rotation.dtype):
+            with torch.inference_mode(old.is_inference()):
+                old.copy_(rotation.detach())
+        else:
+            self._buffers[name] = rotation.detach().to(rotation.device if device.type == "meta" else device, copy=True)
+        return self._buffers[name] is not old and device.type == "cuda" and not self._unfilled
+
     def _take(self, other: "PackedModule") -> bool:
-        """`_refill` with all the weights of `other`, and its mode."""
+        """`_refill` with all the weights of `other`, its rotations and its mode."""
         data = self._weight(self._slots[0])._data
         switched = self._product != other._product and data.is_cuda and not self._unfilled
         self.quantize_input, self.input_rounding = other._product
-        return any([switched, *(self._refill(slot, other._weight(slot)) for slot in self._slots)])
+        rotated = [self._rotate_by(name, other._buffers[name]) for name in self._rotations]
+        return any([switched, *rotated, *(self._refill(slot, other._weight(slot)) for slot in self._slots)])
 
     def _plain(self, slot: Slot) -> Pair:
         """The buffers themselves where they are plain, and copies elsewhere."""
@@ -161,8 +177,13 @@ class PackedModule(nn.Module):
                     self._unfilled |= {slot.data, slot.scales}
             if probe.device != weight.device or probe.dtype != torch.uint8:
                 hidden |= {slot.data: None, slot.scales: None}
+        rotations = {name: self._buffers[name] for name in self._rotations}
         with self._showing(hidden):
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)
+        for name, old in rotations.items():
+            if old is not None and (new := getattr(self, name)).dtype != old.dtype:
+                self._buffers[name] = old.to(new.device)
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for slot in self._slots:

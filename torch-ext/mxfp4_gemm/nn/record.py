@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from . import writers
-from .gpt_oss import GptOssExperts
 from .linear import Linear
 from .packed import PackedModule
+from .stacks import GptOssExperts
 
 
 class Record(dict[str, Any]):
@@ -32,15 +32,32 @@ def stated(model: nn.Module) -> list[Any]:
     return [each for config in _configs(model) if (each := _stated(config))]
 
 
-def _entries(config: Any, packed: list[PackedModule]) -> dict[str, Any]:
-    """With these, `from_pretrained` gives the same model or raises."""
-    modes, old = {module.quantize_input for module in packed}, _stated(config)
-    roundings = {module.input_rounding for module in packed}
-    # Hooks may have been doing these for a float model. They are not saved.
-    steps = [finding.step for finding in writers.read(old) if finding.step] if old else []
-    entries = {"quantize_input": next(iter(modes)) if len(modes) == 1 else None} | ({"steps": steps} if steps else {})
+def roots(model: nn.Module) -> list[str]:
+    """The modules that have one, from which it counts its layers' names."""
+    return [name for name, module in model.named_modules() if _stated(vars(module).get("config"))]
+
+
+def _steps(config: Any, loaded: bool) -> list[str]:
+    """What hooks may have been doing for a float model. They are not saved. Loading gives rotations to the layers."""
+    own = getattr(config, "quantization_config", None)
+    findings = writers.read(own) if own else []
+    rotations = [each.label for each in findings if type(each) is writers.Rotation and not loaded]
+    return list(
+        dict.fromkeys([*rotations, *(each.step for each in findings if type(each) is writers.Remark and each.step)])
+    )
+
+
+def _entries(config: Any, layers: dict[str, PackedModule], loaded: bool) -> dict[str, Any]:
+    """With these, transformers alone gives the same model or raises. An entry is None where the layers differ."""
+    packed, old, steps = layers.values(), _stated(config), _steps(config, loaded)
+    modes, roundings = {module.quantize_input for module in packed}, {module.input_rounding for module in packed}
+    entries: dict[str, Any] = {"quantize_input": next(iter(modes)) if len(modes) == 1 else None}
+    if steps:
+        entries["steps"] = steps
     if roundings != {"even"}:
         entries["input_rounding"] = next(iter(roundings)) if len(roundings) == 1 else None
+    if None in entries.values():
+        entries["layers"] = {name: module._product._asdict() for name, module in layers.items()}
     if any(isinstance(module, Linear) for module in packed):
         # transformers passes over a method that it doesn't know, and then refuses the weights' shapes.
         return {"quant_method": writers.OUR_METHOD, **entries}
@@ -54,13 +71,13 @@ def _entries(config: Any, packed: list[PackedModule]) -> dict[str, Any]:
 
 def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
     """`loaded`: the weights are a checkpoint's. `exact`: they also lie and run just as its config says."""
-    packed = [module for module in model.modules() if isinstance(module, PackedModule)]
+    packed = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
     for place, config in enumerate(_configs(model) if packed else ()):
         old = _stated(config)
         if exact and old and writers.method_of(old) == writers.QUARK_METHOD:
             config.quantization_config = old  # Quark's names are ours
         elif old or not place:
-            config.quantization_config = Record(_entries(config, packed))
+            config.quantization_config = Record(_entries(config, packed, loaded))
             config.quantization_config.replaced = old if loaded and not isinstance(old, Record) else None
     for module in model.modules() if packed else ():
         if hasattr(module, "save_pretrained"):

@@ -13,12 +13,13 @@ from torch import nn
 from ..formats.mxfp4 import BLOCK, Pair
 from ..runtime import compat
 from ..spec import checks
-from .gpt_oss import PROJECTIONS, GptOssExperts
+from . import stacks
 from .linear import Linear
 from .packed import PackedModule, Product
 
 # These hand their children's weights straight to torch's fused functions.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+_TRANSPOSED_STACKS = ("GptOssExperts", "Llama4TextExperts")
 
 
 def join(*parts: str) -> str:
@@ -31,6 +32,14 @@ class Layer(NamedTuple):
     matrices: tuple[str, ...]  # the attributes that hold its float weights, or held them
     transposed: bool  # those are (..., K, N)
     obstacle: str | None = None  # why it can't be packed
+
+    @property
+    def is_stack(self) -> bool:
+        return self.matrices != ("weight",)
+
+    @property
+    def interleaved(self) -> bool:
+        return stacks.is_interleaved(self.module)
 
     def float_weight(self, matrix: str) -> torch.Tensor:
         """A view as (..., N, K)."""
@@ -48,10 +57,8 @@ def _kind(module: nn.Module) -> tuple[tuple[str, ...], bool] | None:
         return ("weight",), False
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):
         return ("weight",), True
-    if type(module).__name__ == "GptOssExperts":
-        return PROJECTIONS, True
-    if all(getattr(compat.own_tensors(module).get(name), "ndim", 0) == 3 for name in PROJECTIONS):
-        return PROJECTIONS, bool(getattr(module, "is_transposed", False))
+    if matrices := stacks.matrices_of(module):
+        return matrices, bool(getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED_STACKS))
     return None
 
 
@@ -66,8 +73,8 @@ def _obstacle(model: nn.Module, layer: Layer, holders: dict[Any, int]) -> str | 
     module = layer.module
     if isinstance(module, PackedModule):
         return None
-    if layer.matrices == PROJECTIONS and type(module).__name__ != "GptOssExperts":
-        return "only gpt-oss's stacked experts are supported"
+    if layer.is_stack and not stacks.can_pack(module):
+        return "these experts don't use transformers' experts interface"
     if "forward" in vars(module) or (isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward):
         return "it has a forward of its own"
     for name in layer.names:
@@ -87,7 +94,8 @@ def _obstacle(model: nn.Module, layer: Layer, holders: dict[Any, int]) -> str | 
         if holders[_memory(weight)] > 1:
             return "its weight is tied to another module's"
     known = {*layer.matrices, "bias", *(f"{matrix}_bias" for matrix in layer.matrices)}
-    if extra := {*compat.own_tensors(module), *dict(module.named_children())} - known:
+    children = () if layer.is_stack else dict(module.named_children())
+    if extra := {*compat.own_tensors(module), *children} - known:
         return f"it also holds {', '.join(sorted(extra))}"
     return None
 
@@ -117,14 +125,16 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return [layer._replace(obstacle=_obstacle(model, layer, holders)) for layer in layers]
 
 
-def pack_layer(layer: Layer, weights: Sequence[Pair], product: Product, rotation: torch.Tensor | None) -> PackedModule:
-    """What stands in for `layer`. It takes over `weights` and `rotation`, and shares its biases and hooks."""
+def pack_layer(
+    layer: Layer, weights: Sequence[Pair], product: Product, rotations: Sequence[torch.Tensor | None]
+) -> PackedModule:
+    """What stands in for `layer`. It takes over each matrix's weights and rotation, and shares biases and hooks."""
     packed: PackedModule
-    if layer.matrices == PROJECTIONS:
-        packed = GptOssExperts(layer.module, weights[0], weights[1], product)
+    if layer.is_stack:
+        packed = stacks.pack(layer.module, weights, product, rotations)
     else:
         dtype = layer.module._dtype if isinstance(layer.module, Linear) else layer.module.weight.dtype
-        packed = Linear._from_plain(*weights[0], layer.module.bias, product, dtype, rotation)
+        packed = Linear._from_plain(*weights[0], layer.module.bias, product, dtype, rotations[0])
     compat.copy_hooks(layer.module, packed)
     return packed.train(layer.module.training)
 

@@ -14,7 +14,6 @@ from ..ops.grouped import grouped_matmul
 from ..ops.matmul import matmul
 from ..ops.weight import Weight, check_weight
 from ..spec import checks
-from .experts import Experts
 from .linear import Linear
 from .packed import PackedModule
 
@@ -47,7 +46,7 @@ def _warm_weight(weight: Weight, max_m: int, dtype: torch.dtype, options: dict[s
         call(zeros((m, k), dtype=dtype), weight, bias=addend, **options)
 
 
-def _warm_experts(layer: Experts, max_m: int, dtype: torch.dtype, top_k: int, expert_map: Any) -> None:
+def _warm_experts(layer: Any, max_m: int, dtype: torch.dtype, top_k: int, expert_map: Any) -> None:
     """x's pass follows the count of tokens, and the products that of picks. No kernel is compiled for a top_k."""
     device = layer._weight(layer._slots[0]).device
     sizes = {(tokens, 1) for tokens in _row_counts(max_m, device)}
@@ -105,11 +104,11 @@ def warmup(
         for weight in kinds:
             _warm_weight(weight, max_m, dtype, matmul_options)
         for layer in layers.values():
-            if isinstance(layer, Experts):
-                _warm_experts(layer, max_m, dtype, top_k, own.get("expert_map"))
-            elif isinstance(layer, Linear):
+            if isinstance(layer, Linear):
                 for m in _row_counts(max_m, layer.weight.device):
                     layer.forward(torch.zeros((m, layer.in_features), dtype=dtype, device=layer.weight.device))
+            else:
+                _warm_experts(layer, max_m, dtype, top_k, own.get("expert_map"))
 
     held = (*kinds, *(layer._weight(layer._slots[0]) for layer in layers.values()))
     if any(backends.target_for(weight.device) for weight in held):

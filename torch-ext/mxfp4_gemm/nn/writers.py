@@ -1,26 +1,36 @@
 """Reads what a checkpoint's writer says in its `quantization_config`: all that the tensors alone can't tell.
 
-To know another writer, add a function to `_READERS`.
+To know another writer, add a function to `_READERS`. `recipe.py` acts on what they find.
 """
 
+import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
 from ..spec.checks import FP8
+from .linear import ROTATION
 from .packed import Product
 
 Config = Mapping[str, Any]
+# Takes all that a layer goes by: its name in the model and in the checkpoint, its class's, and PACKED if it is MXFP4.
+Selector = Callable[[Collection[str]], bool]
+PACKED = "<packed>"
 OUR_METHOD, GPT_OSS_METHOD, QUARK_METHOD = "mxfp4-gemm", "mxfp4", "quark"
 # Under any writer, an entry with such a name is refused unless its reader has looked into it.
 _CHANGES_ARITHMETIC = re.compile("rotation|hadamard|spinquant|transform_|sparsity|smooth")
-_FOLDED_LOCATIONS = ("weight_input", "weight_output")
+_FOLDED_LOCATIONS, _ATTENTION_LOCATIONS = ("weight_input", "weight_output"), ("q_attn", "k_cache")
+_HADAMARD_TYPES = ("hadamard", "random-hadamard")
 # Quark's algorithms that leave nothing to do at run time.
 _FOLDED_ALGORITHMS = ("smooth", "autosmoothquant", "awq", "gptq", "gptaq", "qronos", "autoround")
 # compressed-tensors stored each scale 2 too low in this release, and in some of the development builds around it.
 _LOW_SCALES_RELEASE = "0.13.0"
 _LOW_SCALES_BUILDS = re.compile(r"0\.(12\.3|13\.1)\D")
+_CALIBRATED = r"_(scale|zero_point|global_scale|quantizer\.(scale|zero_point))$"
+_INPUT_KEYS, _OUTPUT_KEYS = rf"\.input{_CALIBRATED}", rf"\.(prob_)?output{_CALIBRATED}"
+_CACHE_KEYS = rf"\.([qkv]|[qkv]_proj\.output|prob_output){_CALIBRATED}"
 
 
 def _mxfp4(rounding: object) -> str:
@@ -33,147 +43,283 @@ _PRODUCTS = {
     W4A8: Product(quantize_input=FP8, input_rounding="even"),
     **{_mxfp4(rounding): Product(quantize_input=True, input_rounding=rounding) for rounding in ROUNDING_CARRY},
 }
-_INPUTS = {product: inputs for inputs, product in _PRODUCTS.items()}
+INPUTS = {product: inputs for inputs, product in _PRODUCTS.items()}
 _SMALL_FLOATS = re.compile(r"[68]-bit (float|(mx_)?fp)|(fp|float)[68]")  # as the writers name them. W4A8 serves all
 
 
-def _product_for(inputs: str) -> Product | None:
+def product_for(inputs: str) -> Product | None:
     return _PRODUCTS.get(W4A8 if _SMALL_FLOATS.match(inputs) else inputs)
 
 
-class Finding(NamedTuple):
-    """One thing that a config says. It sets one field."""
+def _everywhere(names: Collection[str]) -> bool:
+    return True
 
-    inputs: str | None = None  # the form in which some of the packed layers take their input
+
+class Scheme(NamedTuple):
+    """How some layers are quantised. The first scheme that selects a layer is its own."""
+
+    inputs: str
+    selects: Selector = _everywhere
+    foreign: str | None = None  # the weights' format, where that is not MXFP4
+
+
+class Rotation(NamedTuple):
+    """A matrix that some layers multiply their input by."""
+
+    label: str  # for messages
+    selects: Selector
+    key: str | None = None  # of the matrix, after the layer's name. None is Sylvester's Hadamard matrix
+    side: int | None = None  # None where the stored matrix or the layer's K decides
+    signs: bool = False  # it is stored as ±1, to be divided by the root of its side
+    transposed: bool = False
+    shared: bool = False  # it is stored under only one of the layers that have it
+    permutation: str | None = None  # the key of an order for its rows and columns
+    optional: bool = False  # the layers that have one are known by their tensors
+
+
+class Remark(NamedTuple):
+    """Something about the whole checkpoint."""
+
     step: str | None = None  # work at run time that the layers don't do, and without which the results are garbage
     defect: str | None = None  # why the tensors don't mean what they seem to
-    caveat: str | None = None  # why the results may differ from the writer's
+    omission: str | None = None  # arithmetic that is left out, so that results differ from the writer's
+    caveat: str | None = None  # what may be worth knowing, though the checkpoint's layers run as they should
+    spare: str | None = None  # a pattern for the keys of tensors that nothing here needs
 
 
-def _plain_data(config: Any) -> Any:
-    """transformers' `from_pretrained` leaves an object where `from_config` leaves a dict."""
-    return config.to_dict() if hasattr(config, "to_dict") else config
+Finding = Scheme | Rotation | Remark
+# The config need not name it. One of integers is Quark's, and one of floats Quark's or ours.
+STORED_ROTATION = Rotation(label="a stored rotation", selects=_everywhere, key=ROTATION, optional=True)
+
+
+def _any_name(matches: Callable[[str, str], Any], patterns: Collection[str]) -> Selector:
+    return lambda names: any(matches(name, pattern) for name in names for pattern in patterns)
+
+
+def _by_prefix(name: str, target: str) -> bool:
+    """compressed-tensors' rule, in which a pattern never matches a class."""
+    is_pattern = target.startswith("re:") and name not in (PACKED, "Linear")
+    return bool(re.match(target[3:], name)) if is_pattern else name == target
 
 
 def _unread(config: Config, read: tuple[str, ...] = ()) -> Iterator[Finding]:
     for key, value in config.items():
         if value and key not in read and _CHANGES_ARITHMETIC.search(key):
-            yield Finding(step=key)
+            yield Remark(step=key)
 
 
-def _other_activations(config: Config, *keys: str) -> Iterator[Finding]:
+def _unquantised_cache(entry: str) -> Remark:
+    return Remark(caveat=f"has {entry}, but attention and its cache stay unquantised here", spare=_CACHE_KEYS)
+
+
+def _cache(config: Config, *keys: str) -> Iterator[Finding]:
+    return (_unquantised_cache(key) for key in keys if config.get(key))
+
+
+def _outputs(config: Config, *keys: str) -> Iterator[Finding]:
     for key in keys:
         if config.get(key):
-            yield Finding(caveat=f"has {key}, but those activations stay unquantised here")
+            yield Remark(omission=f"has {key}, but those values stay unquantised here", spare=_OUTPUT_KEYS)
+
+
+def _transforms(config: Config) -> Iterator[Finding]:
+    for name, scheme in (config.get("config_groups") or {}).items():
+        kind, uses = scheme.get("type"), scheme.get("apply") or ()
+        pair = [use | {"location": None} for use in uses if use.get("location") in _ATTENTION_LOCATIONS]
+        # The same orthogonal matrix on queries and keys cancels in their product.
+        cancels = kind in _HADAMARD_TYPES and len(pair) == len(_ATTENTION_LOCATIONS) and pair[0] == pair[1]
+        for use in uses:
+            location = use.get("location")
+            label = f"a {kind} rotation at {location!r} (transform_config)"
+            if location == "input" and kind in (*_HADAMARD_TYPES, "random-matrix"):
+                wanted, ignored = (_any_name(_by_prefix, _listed(use.get(key))) for key in ("targets", "ignore"))
+                yield Rotation(
+                    label=label,
+                    selects=functools.partial(_unless, wanted, ignored),
+                    key=f"{name}_input.weight",
+                    side=scheme.get("head_dim"),
+                    signs=kind in _HADAMARD_TYPES,
+                    transposed=kind in _HADAMARD_TYPES and bool(use.get("inverse")),
+                    shared=True,
+                    permutation=f"{name}_input.perm" if scheme.get("randomize") and kind in _HADAMARD_TYPES else None,
+                )
+            elif cancels and location in _ATTENTION_LOCATIONS:
+                yield Remark(spare=rf"\.{re.escape(name)}_{location}\.(weight|perm)$")
+            elif location not in _FOLDED_LOCATIONS:
+                yield Remark(step=label)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | Mapping) else list(value or ())
+
+
+def _unless(wanted: Selector, ignored: Selector, names: Collection[str]) -> bool:
+    return wanted(names) and not ignored(names)
+
+
+def _compressed_format(tensor: Config) -> str:
+    bits, kind, size = (tensor.get(key) for key in ("num_bits", "type", "group_size"))
+    return W4A4 if (bits, kind, size) == (4, "float", BLOCK) else f"{bits}-bit {kind}" + f" by {size}" * bool(size)
 
 
 def _compressed_tensors(config: Config) -> Iterator[Finding]:
+    schemes = {}
     for group in (config.get("config_groups") or {}).values():
-        if not isinstance(group, Mapping) or not group.get("weights"):
-            yield Finding(caveat="has a group in config_groups with no weights of its own, which is not applied")
-            continue
-        if not (x := group.get("input_activations")):
-            yield Finding(inputs=UNQUANTISED)
-        elif (x.get("type"), x.get("num_bits"), x.get("group_size")) == ("float", 4, BLOCK):
-            yield Finding(inputs=W4A4)
+        if not isinstance(group, Mapping):
+            yield Remark(omission="has a group in config_groups that only names a preset, which is not applied")
+        elif not (w := group.get("weights")):
+            if all("Attention" in target or "attn" in target for target in group.get("targets") or ["Linear"]):
+                yield _unquantised_cache("a group for attention")
+            else:
+                yield Remark(omission="has a group in config_groups with no weights of its own, which is not applied")
         else:
-            yield Finding(inputs=f"{x.get('num_bits')}-bit {x.get('type')}")
-        yield from _other_activations(group, "output_activations")
-    for scheme in ((config.get("transform_config") or {}).get("config_groups") or {}).values():
-        for use in scheme.get("apply") or ():
-            if (location := use.get("location")) not in _FOLDED_LOCATIONS:
-                yield Finding(step=f"a {scheme.get('type')} rotation at {location!r} (transform_config)")
+            weights, x = _compressed_format(w), group.get("input_activations")
+            inputs, foreign = _compressed_format(x) if x else UNQUANTISED, None if weights == W4A4 else weights
+            for target in group.get("targets") or ():
+                schemes[target] = Scheme(inputs=inputs, selects=_any_name(_by_prefix, [target]), foreign=foreign)
+            yield from _outputs(group, "output_activations")
+    # A name goes before a pattern, and that before a class.
+    for target in sorted(schemes, key=lambda target: (target[:1].isupper(), target.startswith("re:"), target)):
+        yield schemes[target]
+    yield from _transforms(config.get("transform_config") or {})
     if (packing := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        yield Finding(step=f"{packing} sparsity (sparsity_config)")
+        yield Remark(step=f"{packing} sparsity (sparsity_config)")
     # auto-round borrows the format, and computes the scales itself.
     version = "" if config.get("provider") == "auto-round" else str(config.get("version"))
     low = (
         f"is from compressed-tensors {version}, which {{}} each scale 2 too low, so that weights are 4 times too small"
     )
     if version == _LOW_SCALES_RELEASE:
-        yield Finding(defect=low.format("stored") + ". Add 2 to every weight_scale and delete the config's version")
+        yield Remark(defect=low.format("stored") + ". Add 2 to every weight_scale and delete the config's version")
     elif _LOW_SCALES_BUILDS.match(version):
-        yield Finding(caveat=low.format("may have stored"))
-    yield from _other_activations(config, "kv_cache_scheme")
+        yield Remark(caveat=low.format("may have stored"))
+    yield from _cache(config, "kv_cache_scheme")
     yield from _unread(config, read=("transform_config", "sparsity_config"))
 
 
+def _quark_format(tensor: Any) -> str:
+    if not isinstance(tensor, Mapping):
+        return "quantised in several stages"
+    if (tensor.get("dtype"), tensor.get("group_size"), tensor.get("scale_format")) == ("fp4", BLOCK, "e8m0"):
+        return _mxfp4(tensor.get("scale_calculation_mode") or "even")
+    return str(tensor.get("dtype"))
+
+
+def _quark_rotations(algorithm: Config) -> Iterator[Finding]:
+    """r2 is always folded into the weights, and r1 unless it is online. r3 cancels in attention's product."""
+    if algorithm.get("r4") or (algorithm.get("r1") and algorithm.get("online_r1_rotation")):
+        online = algorithm.get("online_config") or {}
+        layers = online.get("online_rotation_layers") or ["*down_proj"] * bool(algorithm.get("r4"))
+        rotation = STORED_ROTATION._replace(label="an online rotation (algo_config)")
+        yield rotation._replace(selects=_any_name(fnmatchcase, layers), optional=False) if layers else rotation
+        if online.get("use_input_prescale"):
+            yield Remark(step="a smoothing scale (use_input_prescale)")
+
+
 def _quark(config: Config) -> Iterator[Finding]:
-    by_layer = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
-    for scheme in (config.get("global_quant_config") or {}, *(each for table in by_layer for each in table.values())):
-        if not scheme.get("weight"):
-            continue
-        if not (x := scheme.get("input_tensors")):
-            yield Finding(inputs=UNQUANTISED)
-        elif not isinstance(x, Mapping):
-            yield Finding(inputs="quantised in several stages")
-        elif (x.get("dtype"), x.get("group_size"), x.get("scale_format")) == ("fp4", BLOCK, "e8m0"):
-            yield Finding(inputs=_mxfp4(x.get("scale_calculation_mode") or "even"))
-        else:
-            yield Finding(inputs=str(x.get("dtype")))
-        yield from _other_activations(scheme, "output_tensors", "bias")
-    algorithms = config.get("algo_config") or ()
-    for algorithm in [algorithms] if isinstance(algorithms, Mapping) else algorithms:
+    by_name, by_class = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
+    exact = {pattern: scheme for pattern, scheme in by_name.items() if not set(pattern) & set("*?[")}
+    for pattern, scheme in (*(exact | by_name | by_class).items(), ("*", config.get("global_quant_config") or {})):
+        if scheme.get("weight"):
+            weights, x = _quark_format(scheme["weight"]), scheme.get("input_tensors")
+            yield Scheme(
+                inputs=_quark_format(x) if x else UNQUANTISED,
+                selects=_any_name(fnmatchcase, [pattern]),
+                foreign=None if weights.startswith("MXFP4") else weights,
+            )
+        # Quark quantises a cache as the outputs of the layers that fill it.
+        yield from (_cache if re.search("[qkv]_proj|qkv", pattern) else _outputs)(scheme, "output_tensors")
+        yield from _outputs(scheme, "bias")
+    for algorithm in _listed(config.get("algo_config")):
         if (name := algorithm.get("name")) in ("rotation", "quarot"):
-            # r2 is always folded into the weights, and r1 unless it is online. r3 cancels in attention's product.
-            if algorithm.get("r4") or (algorithm.get("r1") and algorithm.get("online_r1_rotation")):
-                yield Finding(step="an online rotation (algo_config)")
+            yield from _quark_rotations(algorithm)
         elif name not in _FOLDED_ALGORITHMS:
-            yield Finding(step=f"the algorithm {name!r} (algo_config)")
-    yield from _other_activations(config, "kv_cache_quant_config", "softmax_quant_spec")
+            yield Remark(step=f"the algorithm {name!r} (algo_config)")
+    yield from _cache(config, "kv_cache_quant_config", "softmax_quant_spec")
     yield from _unread(config)
+
+
+def _auto_round_rotation(rotation: Config) -> Iterator[Finding]:
+    kind = rotation.get("hadamard_type", "hadamard")
+    label = f"a {kind} rotation (rotation_config)"
+    common = Rotation(label=label, selects=lambda names: PACKED in names and not any("lm_head" in n for n in names))
+    if rotation.get("backend") == "inplace" or "inplace" in kind or rotation.get("fuse_online_to_weight"):
+        if rotation.get("allow_online_rotation", True):
+            yield Remark(step=f"{label} inside attention and the MLP")
+    elif kind == "hadamard":
+        yield common._replace(side=rotation.get("block_size") or BLOCK)
+    elif kind == "random_hadamard":
+        yield common._replace(key="hadamard_matrix", transposed=True)
+    else:
+        yield Remark(step=label)
 
 
 def _auto_round(config: Config) -> Iterator[Finding]:
     by_layer: Config = config.get("extra_config") or {}
-    for changes in (config, *by_layer.values()):
+    exact = [(_any_name(str.__eq__, [name]), changes) for name, changes in by_layer.items()]
+    patterns = [
+        (_any_name(lambda name, pattern: re.search(pattern, name), [pattern]), changes)
+        for pattern, changes in by_layer.items()
+        if set(pattern) & set("*+?[\\^$")
+    ]
+    for selects, changes in (*exact, *patterns, (_everywhere, config)):
         scheme = {**config, **changes}
-        if scheme.get("bits", 4) != 4:
-            continue
         bits, kind = scheme.get("act_bits") or 16, str(scheme.get("act_data_type"))
         if bits >= 16:
-            yield Finding(inputs=UNQUANTISED)
+            inputs = UNQUANTISED
         elif bits == 4 and kind.startswith("mx_fp") and scheme.get("act_group_size") in (None, BLOCK):
-            yield Finding(inputs=_mxfp4("rceil" if "rceil" in kind else "floor"))
+            inputs = _mxfp4("rceil" if "rceil" in kind else "floor")
         else:
-            yield Finding(inputs=f"{bits}-bit {kind}")
-        if (rotation := scheme.get("rotation_config")) and rotation.get("allow_online_rotation", True):
-            yield Finding(step=f"a {rotation.get('hadamard_type', 'hadamard')} rotation (rotation_config)")
-    yield from _other_activations(config, "static_kv_dtype", "static_attention_dtype")
+            inputs = f"{bits}-bit {kind}"
+        weights = f"{scheme.get('bits', 4)}-bit {scheme.get('data_type', 'mx_fp')}"
+        yield Scheme(inputs=inputs, selects=selects, foreign=None if weights.startswith("4-bit mx_fp") else weights)
+        if changes.get("rotation_config") not in (None, config.get("rotation_config")):
+            yield Remark(step="a rotation for one layer alone (extra_config)")
+    if rotation := config.get("rotation_config"):
+        yield from _auto_round_rotation(rotation)
+    yield from _cache(config, "static_kv_dtype", "static_attention_dtype")
     yield from _unread(config, read=("rotation_config",))
 
 
-def _torchao(config: Config) -> Iterator[Finding]:
-    def schemes(node: Any) -> Iterator[Config]:
-        """One for the whole model, or one for each of some modules."""
-        if isinstance(node, Mapping):
-            if "weight_dtype" in node:
-                yield node
-            for child in node.values():
-                yield from schemes(child)
+def _by_whole_pattern(name: str, target: str) -> bool:
+    """torchao's rule. A target is a module or a parameter."""
+    names = name, f"{name}.weight"
+    return any(re.fullmatch(target[3:], each) for each in names) if target.startswith("re:") else target in names
 
-    for scheme in schemes(config.get("quant_type")):
-        dtype, mode = ((scheme.get(key) or {}).get("_data") for key in ("activation_dtype", "scaling_mode"))
-        yield Finding(inputs=_mxfp4(mode or "floor") if dtype == "float4_e2m1fn_x2" else dtype or UNQUANTISED)
+
+def _torchao(config: Config) -> Iterator[Finding]:
+    whole = config["quant_type"]["default"]
+    by_name = whole["_data"].get("fqn_to_config") or whole["_data"].get("module_fqn_to_config") or {"_default": whole}
+    for target in sorted(by_name, key=lambda target: (target == "_default", target.startswith("re:"))):
+        if by_name[target]:
+            scheme = by_name[target]["_data"]
+            dtype, mode = ((scheme.get(key) or {}).get("_data") for key in ("activation_dtype", "scaling_mode"))
+            yield Scheme(
+                inputs=_mxfp4(mode or "floor") if dtype == "float4_e2m1fn_x2" else dtype or UNQUANTISED,
+                selects=_everywhere if target == "_default" else _any_name(_by_whole_pattern, [target]),
+            )
     yield from _unread(config)
 
 
 def _gpt_oss(config: Config) -> Iterator[Finding]:
-    yield Finding(inputs=UNQUANTISED)
+    yield Scheme(inputs=UNQUANTISED)
     yield from _unread(config)
 
 
 def _ours(config: Config) -> Iterator[Finding]:
-    """As `record.py` writes it. An entry is None where the layers differ."""
-    product: Any = config.get("quantize_input"), config.get("input_rounding", "even")
-    yield Finding(inputs=_INPUTS.get(Product(*product), "not the same in all layers"))
+    """As `record.py` writes it."""
+    for name, product in (config.get("layers") or {}).items():
+        yield Scheme(inputs=INPUTS[Product(**product)], selects=_any_name(str.__eq__, [name]))
+    common: Any = config.get("quantize_input"), config.get("input_rounding", "even")
+    yield Scheme(inputs=INPUTS.get(Product(*common), "not the same in all layers"))
     for step in config.get("steps") or ():
-        yield Finding(step=step)
+        yield Remark(step=step)
     yield from _unread(config)
 
 
 def _unknown(config: Config) -> Iterator[Finding]:
-    yield Finding(caveat=f"has the unknown quant_method {config.get('quant_method')!r}, whose settings are not applied")
+    method = config.get("quant_method")
+    yield Remark(omission=f"has the unknown quant_method {method!r}, whose settings are not applied")
     yield from _unread(config)
 
 
@@ -187,6 +333,11 @@ _READERS: dict[Any, Callable[[Config], Iterator[Finding]]] = {
 }
 
 
+def _plain_data(config: Any) -> Any:
+    """transformers' `from_pretrained` leaves an object where `from_config` leaves a dict."""
+    return config.to_dict() if hasattr(config, "to_dict") else config
+
+
 def method_of(config: Any) -> Any:
     config = _plain_data(config)
     method = config.get("quant_method") or config.get("packed_by")
@@ -194,30 +345,11 @@ def method_of(config: Any) -> Any:
 
 
 def read(config: Any) -> list[Finding]:
-    """What a `quantization_config` says, each thing once."""
+    """What a `quantization_config` says."""
     try:
-        return list(dict.fromkeys(_READERS.get(method_of(config), _unknown)(_plain_data(config))))
-    except (AttributeError, TypeError) as error:
-        return [Finding(defect=f"is not laid out as its writer's are ({error})")]
-
-
-def check(configs: list[Any], product: Product) -> list[str]:
-    """Raises where packed layers would give garbage. Returns the warnings for where they would only differ."""
-    findings = dict.fromkeys(finding for config in configs for finding in read(config))
-    subject = "the model's quantization_config"
-    if steps := [finding.step for finding in findings if finding.step]:
-        raise ValueError(
-            f"{subject} names {' and '.join(steps)}, which these layers don't apply; expected a checkpoint that needs "
-            "only its weights"
-        )
-    if defects := [finding.defect for finding in findings if finding.defect]:
-        raise ValueError(f"{subject} {defects[0]}")
-    notes = [f"{subject} {finding.caveat}" for finding in findings if finding.caveat]
-    wanted = {finding.inputs for finding in findings if finding.inputs}
-    if (matching := set(map(_product_for, wanted))) - {product}:
-        only = matching.pop() if len(matching) == 1 else None
-        notes.append(
-            f"{subject} has activations that are {' or '.join(sorted(wanted))}, but here they are {_INPUTS[product]}, "
-            "so results will differ from its writer's" + (f". Pass {only}" if only else "")
-        )
-    return notes
+        findings = list(_READERS.get(method_of(config), _unknown)(_plain_data(config)))
+    except (AttributeError, KeyError, TypeError) as error:
+        return [Remark(defect=f"is not laid out as its writer's are ({error!r})")]
+    # W4A8 finds each row's factor anew, which is at least as exact as a calibrated one.
+    quantises = any(isinstance(finding, Scheme) and finding.inputs != UNQUANTISED for finding in findings)
+    return findings + [Remark(spare=_INPUT_KEYS)] * quantises

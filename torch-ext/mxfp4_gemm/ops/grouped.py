@@ -98,10 +98,12 @@ def _describe_gradient(options: Options, x: Info, w: Info, w_scales: Info, offse
     checks.exact_shape("gradient", x, (*x.shape[:1], n))
     checks.dtype("offsets' dtype", offsets.dtype, (torch.int32,))
     checks.exact_shape("offsets", offsets, w.shape[:1])
+    weight = problem.prepared_weight(options.facts, w, w_scales)
+    weight.update(n=k, k=n)
     work = Problem(
         m=x.shape[0],
         x=Input(values=operand("x", x)),
-        **problem.prepared_weight(options.facts, w, w_scales) | {"n": k, "k": n},
+        **weight,
         epilogue=Epilogue(y=dense("y", torch.float32, x.shape[0], k)),
         stack=Stack(matrices=w.shape[0], offsets=operand("offsets", offsets)),
         transposed=True,

@@ -1,0 +1,178 @@
+"""Stand-ins for the experts of transformers' models, with frozen MXFP4 weights.
+
+Those hold each projection as one stack, and say in attributes how their gate works. A gate that the kernels have runs
+as `Experts` does, and any other in torch, between two `grouped_matmul`. Each stand-in's state dict names its stacks as
+the published gpt-oss checkpoints do.
+"""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..formats.mxfp4 import Pair
+from ..formats.sizes import cdiv
+from ..ops.grouped import grouped_matmul
+from ..ops.quantize import as_rows
+from ..runtime import compat
+from ..spec import routing
+from ..spec.activations import GATE_ACTIVATIONS, Gate
+from .experts import Experts
+from .linear import ROTATION
+from .packed import PackedModule, Product, Slot, operand
+
+Tensor = torch.Tensor
+_GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
+_GPT_OSS = "GptOssExperts"
+_GATE_TOLERANCE = 1e-5  # the two GELUs differ by 30 times as much
+
+
+def _slot(matrix: str) -> Slot:
+    return Slot(data=f"{matrix}_blocks", scales=f"{matrix}_scales", blocks=True)
+
+
+def _check_routing(ids: Tensor, weights: Tensor) -> None:
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"router_indices has shape {tuple(ids.shape)} and routing_weights {tuple(weights.shape)}; expected "
+            "(tokens, top_k) for both, as in transformers 5"
+        )
+
+
+class FusedExperts(Experts):
+    _slots = tuple(map(_slot, _GATED))
+    _biases = ("gate_up_proj_bias", "down_proj_bias")
+
+    def __init__(self, original: Any, gate_up: Pair, down: Pair, product: Product, gate: Gate) -> None:
+        """Takes over the plain weights, (E, N, K) in elements, and the biases of `original`."""
+        super().__init__(gate_up, down, interleaved=is_interleaved(original), **gate._asdict(), **product._asdict())
+        for name in self._biases:  # they may still be on the meta device
+            self.register_parameter(name, getattr(original, name, None))
+
+    def _own(self, slot: Slot, rows: Tensor) -> Tensor:
+        return super()._own(slot, rows) if self._is_rearranged(slot) else rows
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor, **options: Any
+    ) -> Tensor:
+        """`Experts`' own, under gpt-oss's names for its arguments."""
+        _check_routing(router_indices, routing_weights)
+        return super().forward(hidden_states, router_indices, routing_weights, **options)
+
+
+class GptOssExperts(FusedExperts):
+    interleaved, activation, beta, batch_invariant = True, "silu", 1.0, False  # pickles of version 1.0 lack them
+
+
+class GroupedExperts(PackedModule):
+    """For any gate or none, a norm after each expert, and a rotation before each projection."""
+
+    def __init__(
+        self, original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]
+    ) -> None:
+        super().__init__(*product)
+        self._matrices, self.interleaved = matrices_of(original), is_interleaved(original)
+        self._slots = tuple(map(_slot, self._matrices))
+        self._rotations = tuple(f"{matrix}_{ROTATION}" for matrix in self._matrices)
+        self.num_experts, self.hidden_size = weights[1][0].shape[:2]
+        # The model's own code runs on a copy of its module that has no weights, and this one's children.
+        shell = vars(self)["_shell"] = copy.copy(getattr(original, "_shell", original))
+        vars(self)["_modules"] = dict(original.named_children())
+        compat.share_members(self, shell)
+        for matrix, slot, pair, name, rotation in zip(
+            self._matrices, self._slots, weights, self._rotations, rotations, strict=True
+        ):
+            self._hold_plain(slot, *pair)
+            self.register_parameter(f"{matrix}_bias", getattr(original, f"{matrix}_bias", None))
+            self.register_buffer(name, rotation)
+
+    def _project(self, index: int, x: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+        x, rotation = operand(x)[0], self._buffers[self._rotations[index]]
+        if rotation is not None:
+            with torch.autocast(x.device.type, enabled=False):
+                x = (x.float().unflatten(1, (-1, len(rotation))) @ rotation.float()).flatten(1).to(x.dtype)
+        bias, weight = getattr(self, f"{self._matrices[index]}_bias"), self._weight(self._slots[index])
+        return grouped_matmul(x, weight, offsets, bias=bias, dtype=dtype, **self._product._asdict())
+
+    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        _check_routing(ids, weights)
+        (x, dtype), shell, top_k = operand(hidden_states), vars(self)["_shell"], ids.shape[1]
+        picks, offsets = routing.route(ids, expert_map, self.num_experts)
+        sums = self._project(0, as_rows(x)[picks // top_k], offsets, dtype)
+        hidden = shell._apply_gate(sums) if self._matrices == _GATED else shell.act_fn(sums)
+        rows = self._project(1, hidden, offsets, torch.float32)
+        owners = routing.owners(offsets, len(picks))
+        if getattr(shell, "has_post_expert_norm", False):
+            rows = shell._apply_post_expert_norm(rows.to(dtype), owners.clamp(max=self.num_experts - 1)).float()
+        rows = torch.where(owners[:, None] < self.num_experts, rows * weights.flatten()[picks, None].float(), 0)
+        by_pick = torch.empty_like(rows).index_copy(0, picks, rows).view(*ids.shape, self.hidden_size)
+        return by_pick.sum(1).to(dtype).view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, weights=MXFP4, {self._product}"
+
+
+def matrices_of(module: nn.Module) -> tuple[str, ...]:
+    """The names of a module's stacks, float or packed. Empty if it is no layer of experts."""
+    own = compat.own_tensors(module)
+    for matrices in _GATED, _UNGATED:
+        if all(getattr(own.get(name, own.get(_slot(name).data)), "ndim", 0) >= 3 for name in matrices):
+            return matrices
+    return ()
+
+
+def can_pack(module: nn.Module) -> bool:
+    return hasattr(module, "is_concatenated") or type(module).__name__ == _GPT_OSS
+
+
+def is_interleaved(module: Any) -> bool:
+    """Whether the gate's rows and up's alternate."""
+    if isinstance(module, PackedModule):
+        return bool(getattr(module, "interleaved", False))
+    return not getattr(module, "is_concatenated", type(module).__name__ != _GPT_OSS)
+
+
+@torch.no_grad()
+def _known_gate(module: Any, width: int) -> Gate | None:
+    """The kernels' gate that gives what the module's own does, near zero and far beyond any limit."""
+    if isinstance(module, Experts):
+        return Gate(activation=module.activation, alpha=module.alpha, beta=module.beta, limit=module.limit)
+    if type(module).__name__ == _GPT_OSS:
+        return Gate(activation="silu", alpha=float(module.alpha), beta=1.0, limit=float(module.limit))
+    has_state = any(child.state_dict() for child in module.children())
+    if matrices_of(module) != _GATED or has_state or getattr(module, "has_post_expert_norm", False):
+        return None
+    large = 2.0 ** torch.arange(3, 18, 2, dtype=torch.float32, device="cpu")
+    values = torch.cat([torch.linspace(-4, 4, 17, dtype=torch.float32, device="cpu"), large, -large])
+    pairs = torch.cartesian_prod(values, values)
+    sums = pairs[torch.arange(cdiv(len(pairs), width) * width, device="cpu") % len(pairs)].view(-1, 2 * width)
+    expected = module._apply_gate(sums.clone() if is_interleaved(module) else routing.separate(sums))
+    tolerance = _GATE_TOLERANCE * (expected.abs() + sums[:, 1::2].abs() + 1)
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float) and value > 0}
+    alphas, limits = ([float(numbers[name]) for name in numbers if word in name] for word in ("alpha", "limit"))
+    for activation, alpha, beta, limit in itertools.product(
+        GATE_ACTIVATIONS, [1.0, *alphas], (0.0, 1.0), [None, *limits]
+    ):
+        gate = Gate(activation=activation, alpha=alpha, beta=beta, limit=limit)
+        if (activation == "silu" or alpha == 1) and bool(((gate.apply(sums) - expected).abs() <= tolerance).all()):
+            return gate
+    return None
+
+
+def pack(original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]) -> PackedModule:
+    """What stands in for a float or packed layer of experts."""
+    rotates = any(rotation is not None for rotation in rotations)
+    if rotates and isinstance(original, Experts):
+        raise ValueError(
+            "the checkpoint rotates the experts' inputs; expected a model whose experts are not packed yet"
+        )
+    gate = (
+        None if rotates or isinstance(original, GroupedExperts) else _known_gate(original, 2 * weights[1][0].shape[2])
+    )
+    if gate is None:
+        return GroupedExperts(original, weights, product, rotations)
+    kind = GptOssExperts if type(original).__name__ == _GPT_OSS else FusedExperts
+    return kind(original, weights[0], weights[1], product, gate)
