@@ -1,16 +1,12 @@
-"""Quantise a Hugging Face language model to MXFP4, save it, load it again with no bf16 weights, and generate text.
-
-It needs transformers. By default the layers are weight-only.
-"""
+"""Open an MXFP4 checkpoint, or quantise a float one as it loads, and generate text. It needs transformers."""
 
 import argparse
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "tools"), str(ROOT / "torch-ext")]
+sys.path[:0] = [str(ROOT / folder) for folder in ("tools", "torch-ext", "integrations")]
 
 import torch  # noqa: E402
 
@@ -18,16 +14,12 @@ import build  # noqa: E402
 
 build.write_source_ops()
 
-import mxfp4_gemm as mx  # noqa: E402
-
 try:
-    from safetensors.torch import load_file, save_model
-    from tqdm import tqdm
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+    import mxfp4_transformers
 except ImportError as error:
-    sys.exit(f"This example needs {error.name}: pip install transformers")
-
-WEIGHTS = "model.safetensors"
+    sys.exit(str(error))
+from tqdm import tqdm  # noqa: E402
+from transformers import AutoTokenizer  # noqa: E402
 
 
 class Progress:
@@ -47,30 +39,6 @@ class Progress:
 
 def megabytes(model: Any) -> str:
     return f"{sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6:,.1f} MB"
-
-
-def quantize_and_save(name: str, folder: Path, quantize_input: bool) -> None:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    except (OSError, ValueError) as error:
-        sys.exit(f"Could not load {name}: {error}")
-    print(f"Quantising {name}: {megabytes(model)} in bf16", flush=True)
-    mx.quantize_model(model, quantize_input=quantize_input)
-
-    folder.mkdir(parents=True, exist_ok=True)
-    save_model(model, str(folder / WEIGHTS))  # which writes tied tensors once
-    for part in (model.config, model.generation_config, tokenizer):
-        part.save_pretrained(folder)
-    print(f"Saved {megabytes(model)} to {folder}", flush=True)
-
-
-def load(folder: Path, quantize_input: bool) -> Any:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
-    model.generation_config = GenerationConfig.from_pretrained(folder)
-    state = load_file(folder / WEIGHTS, device="cuda" if torch.cuda.is_available() else "cpu")
-    return mx.load_quantized(model, state, quantize_input=quantize_input).eval()
 
 
 def generate(model: Any, tokenizer: Any, prompt: str, tokens: int) -> str:
@@ -98,12 +66,22 @@ def main() -> None:
     if (output := arguments.output) and output.exists() and (not output.is_dir() or any(output.iterdir())):
         parser.error(f"{output} exists and is not an empty folder")
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = output or Path(scratch)
-        quantize_and_save(arguments.model, folder, arguments.w4a4)
-        model = load(folder, arguments.w4a4)
-        print(f"Loaded it on {model.device}, {'W4A4' if arguments.w4a4 else 'weight-only'}", flush=True)
-        text = generate(model, AutoTokenizer.from_pretrained(folder), arguments.prompt, arguments.tokens)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        model = mxfp4_transformers.from_pretrained(
+            arguments.model,
+            quantize_input=arguments.w4a4 or None,
+            dtype=torch.bfloat16,
+            device_map="cuda" if torch.cuda.is_available() else "cpu",
+        )
+        print(f"Loaded {arguments.model} on {model.device}: {megabytes(model)}", flush=True)
+        if output:
+            model.save_pretrained(output)
+            tokenizer.save_pretrained(output)
+            print(f"Saved it to {output}", flush=True)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{arguments.model}: {error}")
+    text = generate(model, tokenizer, arguments.prompt, arguments.tokens)
     print(f"\n{arguments.prompt}\n{text}")
 
 

@@ -35,7 +35,9 @@ def run(source, folder):
     """In a folder of its own, since a page may write files."""
     (folder / "page.py").write_text(source, encoding="utf-8")
     variables = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "torch-ext"), os.environ.get("PYTHONPATH")]))
+    variables["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(ROOT / "torch-ext"), str(ROOT / "integrations"), os.environ.get("PYTHONPATH")])
+    )
     command = [sys.executable, "page.py"]
     return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
 

@@ -21,6 +21,7 @@ GROUPS = {
     "bench": [KERNELS, "numpy", "matplotlib"],
     "test": [
         KERNELS,
+        "accelerate",
         "compressed-tensors",
         "gguf",
         "hypothesis",
@@ -34,7 +35,7 @@ GROUPS = {
         "setuptools>=77",
         "tabulate",
         "torchao",
-        "transformers>=5",
+        "transformers>=5.17",
     ],
     "lint": ["mypy==2.5.0", "ruff==0.17.8"],
 }

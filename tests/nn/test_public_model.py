@@ -79,3 +79,13 @@ def test_the_decode_benchmark(tmp_path):
     assert results["memory_ratio"] == round(4.25 / 16, 4)
     assert [results[variant]["graphs_compiled"] for variant in ("bf16", "mxfp4")] == [3, 1]
     assert results["mxfp4"]["logit_error"] < 0.02
+
+
+def test_a_pipeline_on_a_model_that_is_quantised_from_its_name(smol):
+    model = pytest.importorskip("mxfp4_transformers", exc_type=ImportError).from_pretrained(NAME)
+    assert model.lm_head.weight is model.model.embed_tokens.weight and model.num_parameters() == 134_515_008
+    answer = library("transformers").pipeline("text-generation", model=model, tokenizer=smol)
+    (result,) = answer(
+        [{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=10, do_sample=False
+    )
+    assert "Paris" in result["generated_text"][-1]["content"]

@@ -13,7 +13,7 @@ import pytest
 from build import ROOT
 
 CHECKOUT = [".gitignore", "LICENSE", "MANIFEST.in", "Makefile", "README.md", "build.toml", "pyproject.toml"]
-CHECKOUT += ["benchmarks", "examples", "gemm", "tests", "tools", "torch-ext"]
+CHECKOUT += ["benchmarks", "examples", "gemm", "integrations", "tests", "tools", "torch-ext"]
 
 
 def needs_module(name):

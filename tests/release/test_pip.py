@@ -1,5 +1,6 @@
 """Each pip route, installed outside the checkout. They run offline, on this interpreter's torch and setuptools."""
 
+import re
 import shutil
 import sys
 import venv
@@ -78,6 +79,27 @@ def test_an_installed_package_is_complete_and_runs_the_main_job(route, checkout,
     (metadata,) = installed.parent.glob("mxfp4_gemm-*.dist-info/METADATA")
     required = [line for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist:")]
     assert [line for line in required if "extra ==" not in line] == ["Requires-Dist: torch>=2.11"]
+
+
+@needs_module("transformers")
+def test_the_transformers_extra_runs_outside_the_checkout(checkout, tmp_path):
+    shutil.copytree(checkout / "tests" / "checkpoints" / "quark-qwen3moe", tmp_path / "model")
+    python = pip_install(tmp_path, f"{checkout}[transformers]")
+    shutil.rmtree(checkout)
+    program = """
+        import mxfp4_transformers, torch
+        expected = torch.load("model/expected.pt")
+        logits = mxfp4_transformers.from_pretrained("model")(expected["input_ids"]).logits
+        assert (logits - expected["logits"]).norm() < 0.04 * expected["logits"].norm()
+        print(mxfp4_transformers.__path__[0])
+    """
+    installed = Path(run_python(program, cwd=tmp_path, python=python))
+    assert installed.is_relative_to(tmp_path / "venv")
+    (metadata,) = installed.parent.glob("mxfp4_gemm-*.dist-info/METADATA")
+    assert re.search(r'Requires-Dist: transformers.*extra == "transformers"', metadata.read_text())
+
+    hidden = "import sys; sys.modules['transformers'] = None; import mxfp4_transformers"
+    assert "Install mxfp4-gemm[transformers]" in run(python, "-c", hidden, cwd=tmp_path, check=False).stderr
 
 
 def test_an_editable_install_runs_from_the_checkout(checkout, tmp_path):

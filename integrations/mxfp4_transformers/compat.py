@@ -1,0 +1,68 @@
+"""Every private name of transformers that this package uses. Read this file first after an upgrade."""
+
+import copy
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+
+def when_loaded(model: Any, finish: Callable[[Any], None]) -> None:
+    """Calls `finish` with the lists of missing and unexpected keys, before they are logged and the model dispatched."""
+
+    def adjust(report: Any) -> None:
+        del model._adjust_missing_and_unexpected_keys
+        model._adjust_missing_and_unexpected_keys(report)
+        finish(report)
+
+    model._adjust_missing_and_unexpected_keys = adjust
+
+
+def unexpected(model: Any, keys: Iterable[str]) -> set[str]:
+    """Those of `keys` that the model's class doesn't say to pass over, as it does a head for speculative decoding."""
+    report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
+    model._adjust_missing_and_unexpected_keys(report)
+    return report.unexpected_keys
+
+
+def leave_uninitialised(model: nn.Module, name: str) -> None:
+    """Keeps transformers from drawing weights for a module, as its own rule or its parent's would."""
+    module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    for each in (module, *module.buffers()):
+        vars(each)["_is_hf_initialized"] = True
+    # Buffers that no checkpoint holds are computed by the same rules.
+    if not any(child._non_persistent_buffers_set for child in parent.modules() if child is not module):
+        vars(parent)["_is_hf_initialized"] = True
+
+
+def usual_conversions(model: Any) -> list[Any]:
+    """From the names of the model's published checkpoints to its own."""
+    return [each for each in get_model_conversion_mapping(model, add_legacy=False) if type(each) is not PrefixChange]
+
+
+def save_through(model: Any, conversions: list[Any]) -> None:
+    """`save_pretrained` undoes these."""
+    model._weight_conversions = conversions
+
+
+def saves_adapters(model: Any) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def renamed(keys: Iterable[str], conversions: list[Any], model: Any = None) -> dict[str, str]:
+    """Each key after the renamings. With a model, the key of the tensor that transformers would make of it."""
+    conversions = copy.deepcopy(conversions)  # they note their use
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter) and model]
+    prefix_and_state = (model.base_model_prefix, model.state_dict()) if model else ()
+    ordered = sorted(keys, key=dot_natural_key)
+    return {key: rename_source_key(key, renamings, converters, *prefix_and_state)[0] for key in ordered}

@@ -1,0 +1,89 @@
+"""Writes MXFP4 matrices as compressed-tensors does, in its format `mxfp4-pack-quantized`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+_FORMAT = "mxfp4-pack-quantized"
+_FLOAT = {"type": "float", "symmetric": True}
+_MXFP4 = _FLOAT | {"num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_INPUTS = {
+    False: None,
+    True: _MXFP4 | {"dynamic": True},
+    "fp8": _FLOAT | {"num_bits": 8, "strategy": "token", "dynamic": True},
+}
+
+
+class Matrix(NamedTuple):
+    """A linear layer, or one projection of one expert."""
+
+    name: str
+    data: torch.Tensor
+    scales: torch.Tensor
+    bias: torch.Tensor | None
+    rotation: torch.Tensor | None
+    product: bool | str  # its `quantize_input`
+
+
+def _stored_rotation(rotation: torch.Tensor) -> tuple[str, torch.Tensor]:
+    """Its type, and its tensor. A reader may compute a "hadamard" itself, so that must be Sylvester's."""
+    signs, side = rotation.sign().float(), len(rotation)
+    if not torch.equal(signs * side**-0.5, rotation.float()) or not torch.equal(
+        signs @ signs.T, side * torch.eye(side)
+    ):
+        return "random-matrix", rotation.clone()
+    sylvester = torch.ones(1, 1)
+    while len(sylvester) < side:
+        sylvester = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), sylvester)
+    return "hadamard" if torch.equal(signs, sylvester) else "random-hadamard", signs
+
+
+def _by_rotation(matrices: Iterable[Matrix]) -> list[tuple[torch.Tensor, list[str]]]:
+    groups: list[tuple[torch.Tensor, list[str]]] = []
+    for matrix in matrices:
+        if matrix.rotation is not None:
+            if not (same := [names for rotation, names in groups if torch.equal(rotation, matrix.rotation)]):
+                groups.append((matrix.rotation, []))
+            (same[0] if same else groups[-1][1]).append(matrix.name)
+    return groups
+
+
+def write(
+    matrices: list[Matrix], floats: list[str], aliases: Mapping[str, list[str]]
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors and the `quantization_config`. That lists a matrix, or one of the `floats`, by its `aliases`."""
+
+    def listed(names: Iterable[str]) -> list[str]:
+        return [alias for name in names for alias in aliases[name]]
+
+    tensors: dict[str, torch.Tensor] = {}
+    products = defaultdict(list)
+    for matrix in matrices:
+        parts = {"weight_packed": matrix.data, "weight_scale": matrix.scales, "bias": matrix.bias}
+        tensors |= {f"{matrix.name}.{key}": value for key, value in parts.items() if value is not None}
+        products[matrix.product].append(matrix.name)
+    groups = {
+        f"group_{index}": {
+            "format": _FORMAT,
+            "targets": listed(names) if len(products) > 1 else ["Linear"],
+            "weights": _MXFP4 | {"dynamic": False},
+            "input_activations": _INPUTS[product],
+        }
+        for index, (product, names) in enumerate(products.items())
+    }
+    transforms = {}
+    for index, (rotation, names) in enumerate(_by_rotation(matrices)):
+        kind, tensors[f"{names[0]}.r{index}_input.weight"] = _stored_rotation(rotation)
+        uses = [{"location": "input", "inverse": False}, {"location": "weight_input", "inverse": True}]
+        apply = [use | {"targets": listed(names)} for use in uses]
+        transforms[f"r{index}"] = {"type": kind, "head_dim": len(rotation), "apply": apply}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": listed(floats),
+    }
+    return tensors, config | ({"transform_config": {"config_groups": transforms}} if transforms else {})

@@ -1,0 +1,101 @@
+"""Opens an MXFP4 checkpoint. transformers loads the float modules, and `load_quantized` all that it leaves."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+import mxfp4_gemm as mx
+
+from . import compat
+
+_ROOM = "mxfp4_room"
+
+
+class Opening:
+    def __init__(self, model: Any, tensors: dict[str, torch.Tensor], choices: Any) -> None:
+        self._model, self._tensors, self._choices = model, tensors, choices
+        self._modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+        self._aside: dict[str, dict[str, nn.Parameter]] = {}
+        self.transposed = {name for name, module in self._modules.items() if isinstance(module, Conv1D)}
+
+    def _owner(self, key: str) -> str:
+        """The innermost module on a key's path. For one expert's matrix, that is the whole layer of experts."""
+        while key not in self._modules:
+            key = key.rpartition(".")[0]
+        return key
+
+    def _closest(self, *keys: str) -> str:
+        """Of a key's possible forms, the first that reaches furthest into the model."""
+        prefix = f"{self._model.base_model_prefix}."
+        forms = [form for key in keys for form in (key, prefix + key, key.removeprefix(prefix))]
+        return min(forms, key=lambda form: form.removeprefix(self._owner(form)).lstrip(".").count("."))
+
+    def set_aside(self, conversions: list[Any]) -> None:
+        """Hides the parameters of each module that the checkpoint has quantised.
+
+        An unsaved buffer of their packed size takes their place, so that transformers gives the module a device.
+        """
+        model = self._model
+        self._keys = {key: self._closest(new, key) for key, new in compat.renamed(self._tensors, conversions).items()}
+        sizes: dict[str, int] = {}
+        for key, tensor in self._tensors.items():
+            if tensor.element_size() == 1 or not tensor.is_floating_point():
+                owner = self._owner(self._keys[key])
+                sizes[owner] = sizes.get(owner, 0) + tensor.nbytes
+        ties = {pair: [key.rpartition(".")[0] for key in pair] for pair in model.all_tied_weights_keys.items()}
+        self._ties = dict(pair for pair, owners in ties.items() if sizes.keys() & owners)
+        for pair in self._ties.items():
+            del model.all_tied_weights_keys[pair[0]]
+            sizes = dict.fromkeys(ties[pair], 0) | sizes
+        for name, size in sizes.items():
+            module = self._modules[name]
+            if parameters := dict(module.named_parameters(recurse=False)):
+                self._aside[name] = parameters
+                for key, parameter in parameters.items():
+                    delattr(module, key)
+                    setattr(module, key, parameter.data)
+                module.register_buffer(_ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        state, targets = model.state_dict(), compat.renamed(self._tensors, conversions, model)
+        self._left = [key for key, target in targets.items() if target not in state and key not in state]
+
+    def _restore(self) -> dict[str, torch.device]:
+        """Undoes `set_aside`, and returns each module's device."""
+        devices = {}
+        for name, parameters in self._aside.items():
+            devices[name] = getattr(module := self._modules[name], _ROOM).device
+            delattr(module, _ROOM)
+            for key, parameter in parameters.items():
+                setattr(module, key, parameter)
+        for target, source in self._ties.items():
+            owner, _, key = target.rpartition(".")
+            setattr(self._modules[owner], key, self._model.get_parameter(source))
+        self._model.all_tied_weights_keys.update(self._ties)
+        return devices
+
+    def finish(self, missing: list[str], unexpected: list[str]) -> None:
+        model, choices = self._model, self._choices
+        state = {key: value for key, value in model.state_dict().items() if key not in missing}
+        wanted = compat.unexpected(model, (self._keys[key] for key in self._left))
+        wanted |= {key for key in self._keys.values() if self._owner(key) in self._aside}
+        stored = {key: self._keys[key] for key in self._left if self._keys[key] in wanted}
+        devices = self._restore()
+        model.config.quantization_config = choices.stated
+        bar, seen = logging.tqdm(total=len(devices), desc="Packing MXFP4 layers"), set()
+
+        def device_of(name: str) -> torch.device:
+            bar.update(name not in seen)
+            seen.add(name)
+            return devices[name]
+
+        with bar:
+            mx.load_quantized(
+                model,
+                state | {key: self._tensors[key] for key in stored},
+                quantize_input=choices.quantize_input,
+                input_rounding=choices.input_rounding,
+                device=device_of,
+                rename=lambda key: stored.get(key, key),
+            )

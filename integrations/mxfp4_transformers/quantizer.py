@@ -1,0 +1,141 @@
+"""What transformers calls while it loads and saves a model."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+import mxfp4_gemm as mx
+
+from . import compat, files
+from .opening import Opening
+from .quantizing import Quantizing
+from .saving import Saving
+
+METHOD = "mxfp4-gemm"
+_BYTES_PER_WEIGHT = 17 / 32
+
+
+@register_quantization_config(METHOD)
+class Mxfp4GemmConfig(QuantizationConfigMixin):
+    """A `quantization_config` for `from_pretrained`. Its arguments are `mxfp4_gemm.quantize_model`'s.
+
+    `quantize_input=None` follows an MXFP4 checkpoint's config, and is weight-only for a float one. `rounding`, `skip`
+    and `rotation` are for a float one.
+    """
+
+    stated: Any = None  # the checkpoint's own `quantization_config`
+
+    def __init__(
+        self,
+        quantize_input: bool | str | None = None,
+        *,
+        rounding: str = "even",
+        skip: Iterable[str] = ("lm_head",),
+        input_rounding: str = "even",
+        rotation: int | None = None,
+    ) -> None:
+        self.quant_method, self.quantize_input, self.input_rounding = METHOD, quantize_input, input_rounding
+        self.rounding, self.rotation = rounding, rotation
+        self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
+        mx.quantize_model(nn.Sequential(), **self.options(float_model=True))  # which checks them
+
+    def options(self, float_model: bool = False) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in ("rounding", "skip", "input_rounding", "rotation")}
+        return options | {
+            "quantize_input": False if float_model and self.quantize_input is None else self.quantize_input
+        }
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> "Mxfp4GemmConfig":
+        """transformers calls this for a checkpoint that `quantize_model` has packed."""
+        config = cls()
+        config.stated = dict(config_dict)
+        return config
+
+
+@register_quantizer(METHOD)
+class Mxfp4GemmQuantizer(HfQuantizer):
+    is_trainable = is_compileable = True
+    _job: Any = None  # while the model loads
+    _model: Any = None  # weakly, or a model would outlive its last use
+
+    def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
+        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                f"the device_map offloads to {'disk' if 'disk' in places else 'the CPU'}, which packed layers can't "
+                "follow; expected the whole model on GPUs, or on the CPU. With 'auto', the model does not fit"
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
+        choices = self.quantization_config
+        with torch.device("cpu"):
+            tensors = files.read(checkpoint_files or ())
+            # Version 1.0 saved no config.
+            self.pre_quantized = bool(mx.read_weights(tensors))
+        if choices.stated and not self.pre_quantized:
+            method = dict(choices.stated).get("quant_method")
+            raise ValueError(
+                f"{model.name_or_path} was quantised by {method!r}, but holds no MXFP4 weight; expected an MXFP4 "
+                "checkpoint or a float one"
+            )
+        self._job = Opening(model, tensors, choices) if self.pre_quantized else Quantizing(model, choices)
+        self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        compat.when_loaded(model, lambda report: self._finish(model, report))
+
+    def update_weight_conversions(self, conversions: list[Any], *model: Any) -> list[Any]:
+        if isinstance(self._job, Opening):
+            self._job.set_aside(conversions)
+        return conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+        return isinstance(self._job, Quantizing) and param_name in self._job.waiting
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        return _BYTES_PER_WEIGHT if self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return self._job
+
+    def _finish(self, model: Any, report: Any) -> None:
+        """transformers only logs what it could not load. Here that is an error."""
+        job, self._job = self._job, None
+        if report.conversion_errors:
+            return  # transformers raises these itself
+        missing, unexpected = sorted(report.missing_keys), sorted(report.unexpected_keys)
+        # Some releases compare no shapes when there is a quantiser.
+        floats = itertools.chain(model.named_parameters(), model.named_buffers())
+        shapes = {key: tensor.shape for key, tensor in floats if tensor.is_floating_point()}
+        shapes |= {key: shape for key, shape, _ in report.mismatched_keys}
+        for keys in (report.missing_keys, report.unexpected_keys, report.mismatched_keys):
+            keys.clear()
+        try:
+            for key, shape in shapes.items():
+                if shape != (expected := self._shapes.get(key, shape)):
+                    raise ValueError(f"{key} has shape {tuple(shape)}; expected {tuple(expected)}, as in the model")
+            job.finish(missing, unexpected)
+        except ValueError as error:
+            raise ValueError(f"in {model.name_or_path}: {str(error).replace('state_dict', 'the checkpoint')}") from None
+        self._transposed, self._record = job.transposed, model.config.quantization_config
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        model.config.quantization_config, self._model = self._record, weakref.ref(model)
+        return model
+
+    def is_serializable(self, *arguments: Any) -> bool:
+        """Raises with the reason, before `save_pretrained` has made its folder."""
+        if self._model and (model := self._model()) and model.hf_quantizer is self and not compat.saves_adapters(model):
+            Saving(model, self._transposed)
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any, *arguments: Any) -> tuple[Any, dict[str, str]]:
+        return None if compat.saves_adapters(model) else Saving(model, self._transposed).start(), {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}

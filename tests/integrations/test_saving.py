@@ -1,0 +1,206 @@
+"""A float model is quantised as it loads, and what is saved opens with the same logits, here and elsewhere."""
+
+import copy
+import gc
+import json
+import re
+import weakref
+
+import pytest
+import torch
+
+import mxfp4_gemm as mx
+from model_kit import CHECKPOINTS, assert_same_state, auto_class, error, library, run_script, stock, tiny
+from test_configs import tensors
+
+integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
+FAMILIES = ["llama", "qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "llava"]
+TOKENS = torch.arange(3, 27).view(2, 12)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@torch.no_grad()
+def logits(model):
+    if model.config.model_type != "llava":
+        return model(TOKENS.to(model.device)).logits
+    tokens = TOKENS.index_fill(1, torch.arange(4), model.config.image_token_id)
+    return model(tokens, pixel_values=torch.linspace(-1, 1, 2 * 3 * 28 * 28).view(2, 3, 28, 28).bfloat16()).logits
+
+
+def opened(folder, family="llama", **options):
+    return integration.from_pretrained(
+        folder, auto_class=getattr(library("transformers"), auto_class(family)), **options
+    )
+
+
+def quantised(family, tmp_path, changes=(), device_map=None, **options):
+    """By transformers' own `from_pretrained`. Then the float model that was saved."""
+    source = tiny(family, **dict(changes) | ({"image_token_id": 95} if family == "llava" else {}))
+    source.save_pretrained(tmp_path / "float", max_shard_size="100KB")
+    kind, config = getattr(library("transformers"), auto_class(family)), integration.Mxfp4GemmConfig(**options)
+    return kind.from_pretrained(
+        tmp_path / "float", quantization_config=config, device_map=device_map
+    ), kind.from_pretrained(tmp_path / "float")
+
+
+def stated(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantise_save_and_load(family, tmp_path):
+    model, source = quantised(family, tmp_path)
+    count, expected = source.num_parameters(), logits(mx.quantize_model(source))
+    assert_same_state(model.state_dict(), source.state_dict())
+    model.save_pretrained(tmp_path / "packed")
+    source.save_pretrained(tmp_path / "ours")
+    assert stated(tmp_path / "packed")["format"] == "mxfp4-pack-quantized"
+    for each in model, *(opened(tmp_path / name, family) for name in ("float", "packed", "ours")):
+        assert torch.equal(logits(each), expected) and each.num_parameters() == count
+    if family != "gpt_oss":  # transformers misreads llm-compressor's gpt-oss too
+        library("compressed_tensors")
+        theirs, report = stock(auto_class(family), tmp_path / "packed", output_loading_info=True)
+        errors = (logits(theirs) - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
+        assert not any(report.values()) and errors.median() < 0.02  # a router's near tie may fall the other way
+
+
+def test_gpt_oss_is_saved_in_its_own_format(tmp_path):
+    model, _ = quantised("gpt_oss", tmp_path, skip=("lm_head", "self_attn"))
+    model.save_pretrained(tmp_path / "packed")
+    assert stated(tmp_path / "packed")["quant_method"] == "mxfp4"
+    assert torch.equal(logits(opened(tmp_path / "packed")), logits(model))
+    dequantised = library("transformers").Mxfp4Config(dequantize=True)
+    theirs = stock("AutoModelForCausalLM", tmp_path / "packed", quantization_config=dequantised, device_map="cpu")
+    assert error(logits(theirs), logits(model)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"quantize_input": True, "rounding": "rceil"}),
+        ("llama", {"attention_bias": True}, {"quantize_input": "fp8", "rotation": 32, "skip": ()}),
+        ("mixtral", {"hidden_act": "relu"}, {"quantize_input": True}),
+        ("mixtral", {}, {"skip": ("lm_head", "*.0.mlp.experts")}),
+        ("llava", {}, {"skip": ("lm_head", "vision_tower")}),
+    ],
+)
+def test_the_options_reach_the_layers_and_the_saved_config(family, changes, options, tmp_path):
+    model, source = quantised(family, tmp_path, changes, **options)
+    expected = logits(mx.quantize_model(source, **options))
+    copy.deepcopy(model).save_pretrained(tmp_path / "packed")
+    library("compressed_tensors.quantization").QuantizationConfig.model_validate(stated(tmp_path / "packed"))
+    assert torch.equal(logits(model), expected) and torch.equal(logits(opened(tmp_path / "packed", family)), expected)
+
+
+def test_layers_with_products_and_rotations_of_their_own(tmp_path):
+    model, _ = quantised("llama", tmp_path, rotation=32)
+    first, second = model.model.layers[0].mlp.up_proj, model.model.layers[1].self_attn.k_proj
+    first.quantize_input, first.input_rotation = True, torch.linalg.qr(torch.randn(16, 16))[0].contiguous()
+    second.quantize_input, second.input_rotation = "fp8", second.input_rotation.flip(0)
+    model.save_pretrained(tmp_path / "packed")
+    config = library("compressed_tensors.transform").TransformConfig(**stated(tmp_path / "packed")["transform_config"])
+    assert [each.type for each in config.config_groups.values()] == ["hadamard", "random-matrix", "random-hadamard"]
+    assert torch.equal(logits(opened(tmp_path / "packed")), logits(model))
+
+
+def test_the_packages_own_saves_open_with_each_layers_product(tmp_path):
+    model = mx.quantize_model(tiny("llama"), quantize_input=True, input_rounding="floor", skip=("lm_head", "mlp"))
+    mx.quantize_model(model, rotation=32).save_pretrained(tmp_path)
+    assert torch.equal(logits(opened(tmp_path)), logits(model))
+    assert torch.equal(logits(library("transformers").AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+    plain = mx.quantize_model(tiny("llama"))
+    del plain.config.quantization_config  # as version 1.0 saved it
+    plain.save_pretrained(tmp_path)
+    assert torch.equal(logits(opened(tmp_path)), logits(plain))
+
+
+def test_what_others_would_misread_is_not_written(tmp_path):
+    conv, source = quantised("gpt2", tmp_path)
+    assert torch.equal(logits(conv), logits(mx.quantize_model(source)))
+    source.save_pretrained(tmp_path / "ours")
+    assert torch.equal(logits(opened(tmp_path / "ours")), logits(source))
+    for model, message in (conv, "was a Conv1D"), (opened(CHECKPOINTS / "torchao-w4a4"), "'rceil' rounding"):
+        with pytest.raises(ValueError, match=message):
+            model.save_pretrained(tmp_path / "packed")
+        assert not (tmp_path / "packed").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.layers.1.mlp.up_proj.weight": None}, "lacks model.layers.1.mlp.up_proj.weight"),
+        ({"model.layers.1.mlp.up_proj.weight": torch.ones(32, 64)}, r"up_proj.weight has shape \(32, 64\)"),
+        ({"model.layers.2.mlp.up_proj.weight": torch.ones(64, 64)}, "layers.2.mlp.up_proj.weight, for which"),
+    ],
+)
+def test_a_damaged_float_checkpoint_is_refused(changes, message, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    state = {key: value.clone() for key, value in (tensors(tmp_path) | changes).items() if value is not None}
+    library("safetensors.torch").save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_lora_trains_and_its_adapter_is_saved(family, tmp_path):
+    peft, (model, _) = library("peft"), quantised(family, tmp_path)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    optimizer, losses = torch.optim.AdamW([each for each in tuned.parameters() if each.requires_grad], lr=1e-2), []
+    for _ in range(4):
+        losses.append(tuned(TOKENS, labels=TOKENS).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.9 * losses[0]
+    tuned.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(opened(tmp_path / "float"), tmp_path / "adapter")
+    assert torch.equal(logits(again), logits(tuned))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("place", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_generating_with_a_static_cache_needs_one_graph(family, place, tmp_path):
+    quantised(family, tmp_path, device_map=place)[0].save_pretrained(tmp_path / "packed")
+    model = opened(tmp_path / "packed", device_map=place)
+    config = library("transformers").CompileConfig(
+        fullgraph=True, **{"backend": "aot_eager", "mode": None} if place == "cpu" else {}
+    )
+    config._compile_all_devices = True
+    options = dict(
+        max_new_tokens=6, min_new_tokens=6, do_sample=False, return_dict_in_generate=True, output_logits=True
+    )
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    output = model.generate(TOKENS.to(place), cache_implementation="static", compile_config=config, **options)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    with torch.no_grad():
+        expected = model(output.sequences).logits[:, TOKENS.shape[1] - 1 : -1].float()
+    assert ((torch.stack(output.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.03
+
+
+def test_a_model_is_freed_when_its_last_name_goes(tmp_path):
+    quantised("llama", tmp_path)[0].save_pretrained(tmp_path / "packed")
+    for name in "float", "packed":
+        model = opened(tmp_path / name)
+        gc.collect()
+        layer = weakref.ref(model.model.layers[0].mlp.up_proj)
+        del model
+        assert layer() is None
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_loading_never_holds_the_float_model(family, tmp_path):
+    source = tiny(family, hidden_size=256, intermediate_size=512, num_hidden_layers=96)
+    source.save_pretrained(tmp_path)
+    largest = max(parameter.nbytes for parameter in source.parameters()) / 1e6
+    figures = re.findall(
+        r"peak ([\d.]+) MB, packed model ([\d.]+)", run_script("benchmarks/loading.py", tmp_path).stdout
+    )
+    assert len(figures) == 2
+    for peak, size in (map(float, pair) for pair in figures):
+        assert 0.9 * size < peak < 1.5 * size + 2 * largest
