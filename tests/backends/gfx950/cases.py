@@ -10,9 +10,9 @@ from calls import QUANTIZE_INPUT, multiply
 from .device import mi355x
 
 
-def check(mode, layout, x, data, scales, **options):
+def check(mode, layout, x, data, scales, chip=mi355x, **options):
     """Runs the call in the interpreter and compares it with the oracle. Returns its runs."""
-    with mi355x() as runs:
+    with chip() as runs:
         y = multiply(mode, layout, x, data, scales, **options)
     expected, magnitude = oracle.product(x, data, scales, QUANTIZE_INPUT[mode])
     oracle.assert_close(y[: len(x)], expected, magnitude)

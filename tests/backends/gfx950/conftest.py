@@ -10,12 +10,10 @@ TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
 def _why_not():
     if importlib.util.find_spec("triton") is None:
-        return "the gfx950 interpreter needs Triton to compile the kernels"
+        return "the AMD interpreter needs Triton to compile the kernels"
     triton = importlib.import_module("triton")
     if ".".join(triton.__version__.split(".")[:2]) not in TRITON_VERSIONS:
-        return (
-            f"the gfx950 interpreter knows the output of Triton {', '.join(TRITON_VERSIONS)}: not {triton.__version__}"
-        )
+        return f"the AMD interpreter knows the output of Triton {', '.join(TRITON_VERSIONS)}: not {triton.__version__}"
     if "amd" not in importlib.import_module("triton.backends").backends:
         return "this Triton was built without its AMD backend"
     return None

@@ -1,6 +1,7 @@
-"""Stands in for an MI355X: plans and compiles a public call on CPU tensors for gfx950, and runs the machine code."""
+"""Stands in for an MI355X or an MI300: plans and compiles a public call on CPU tensors, and runs the machine code."""
 
 import contextlib
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mxfp4_gemm.runtime import launch
 from . import machine
 
 TARGET = offline.target_named("gfx950")
+MI300 = offline.target_named("gfx942")
 
 
 class Run(NamedTuple):
@@ -60,7 +62,7 @@ def _poisoned_allocations():
 
 
 @contextlib.contextmanager
-def mi355x(edit=None, most_workgroups=None):
+def interpreted(target, edit=None, most_workgroups=None):
     """Yields a list that gains a `Run` for each launch.
 
     `edit` may rewrite each kernel's assembly. With `most_workgroups`, a larger grid is sampled evenly, first and last
@@ -69,7 +71,7 @@ def mi355x(edit=None, most_workgroups=None):
     runs = []
 
     def start(step, tensors):
-        compiled = offline.compile_launch(step, tensors, TARGET.arch)
+        compiled = offline.compile_launch(step, tensors, target.arch)
         values = launch.bind(step, tensors)
         signature = compiled.src.signature.items()
         arguments = [leaf for name, kind in signature for leaf in _run_time_arguments(name, kind, values[name])]
@@ -77,8 +79,12 @@ def mi355x(edit=None, most_workgroups=None):
         count = math.prod(step.grid)
         # Last first: no kernel may count on the order of its workgroups.
         chosen = np.linspace(count - 1, 0, min(count, most_workgroups or count)).round().astype(int)
-        counts = machine.run(text, step.grid, chosen, arguments, compiled.metadata.num_warps, compiled.metadata.shared)
+        waves, lds_bytes = compiled.metadata.num_warps, compiled.metadata.shared
+        counts = machine.run(text, step.grid, chosen, arguments, waves, lds_bytes, target.arch)
         runs.append(Run(step, compiled, *counts._replace(bytes_loaded=counts.bytes_loaded * count // len(chosen))))
 
-    with offline.pretend(TARGET, start), _poisoned_allocations():
+    with offline.pretend(target, start), _poisoned_allocations():
         yield runs
+
+
+mi355x, mi300 = functools.partial(interpreted, TARGET), functools.partial(interpreted, MI300)

@@ -30,7 +30,7 @@ for unit in (scalar, lanes, vector, convert, matrix, transfer):
 _USER_REGISTERS = {"dispatch_ptr": 2, "queue_ptr": 2, "kernarg_segment_ptr": 2, "dispatch_id": 2}
 _ARGUMENT_FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _REQUIRED_MODES = {"float_round_mode_32": 0, "float_denorm_mode_32": 3, "float_denorm_mode_16_64": 3}
-_LDS_BYTES = 160 * 1024
+_LDS_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024}
 _WAVES_AT_ONCE = 128
 _MOST_INSTRUCTIONS = 2_000_000  # per wave: past this, the program is taken to be looping for ever
 
@@ -61,15 +61,15 @@ def load(text):
     return program, needs
 
 
-def run(text, grid, workgroups, arguments, waves_per_workgroup, lds_bytes):
+def run(text, grid, workgroups, arguments, waves_per_workgroup, lds_bytes, arch):
     """Executes a kernel on CPU tensors.
 
     `workgroups` are flat indices into the grid. `arguments` holds (name, Triton type, value) for each parameter that
     is passed at run time.
     """
     program, needs = load(text)
-    if lds_bytes > _LDS_BYTES:
-        raise Fault(f"the kernel asks for {lds_bytes} bytes of LDS, and a compute unit has {_LDS_BYTES}")
+    if lds_bytes > _LDS_BYTES[arch]:
+        raise Fault(f"the kernel asks for {lds_bytes} bytes of LDS, and a compute unit has {_LDS_BYTES[arch]}")
     memory = GlobalMemory()
     kernarg = _map_arguments(program, memory, arguments)
     step = _WAVES_AT_ONCE // waves_per_workgroup
@@ -134,6 +134,8 @@ def _run_to_end(waves, needs):
                 yield waves
         running = waiting
         lds.barriers += 1
+        for waves in running:
+            waves.pass_barrier()
 
 
 def _advance(waves, needs, others):

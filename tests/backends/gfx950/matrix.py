@@ -73,6 +73,9 @@ OPCODES = {
     "v_mfma_f32_16x16x32_bf16": _halves(16),
     "v_mfma_f32_16x16x16_bf16": _halves(16),
     "v_mfma_f32_16x16x32_f16": _halves(16, _from_f16),
+    "v_mfma_f32_16x16x16_f16": _halves(16, _from_f16),
+    "v_mfma_f32_32x32x8_bf16": _halves(32),
+    "v_mfma_f32_32x32x8_f16": _halves(32, _from_f16),
     "v_mfma_f32_32x32x16_bf16": _halves(32),
     "v_mfma_f32_32x32x16_f16": _halves(32, _from_f16),
 }

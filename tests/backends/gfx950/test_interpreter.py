@@ -43,10 +43,11 @@ KERNEL = """
 THREADS = np.arange(128)
 
 
-def execute(*lines, words=None, lds_bytes=512):
+def execute(*lines, words=None, lds_bytes=512, arch="gfx950"):
     """Runs two waves on `words`, which start as 1000, 1001 and so on."""
     words = torch.arange(1000, 1128, dtype=torch.int32) if words is None else words
-    counts = machine.run(KERNEL.format(body="\n".join(lines)), (1, 1, 1), [0], [("words", "*i32", words)], 2, lds_bytes)
+    text = KERNEL.format(body="\n".join(lines))
+    counts = machine.run(text, (1, 1, 1), [0], [("words", "*i32", words)], 2, lds_bytes, arch)
     return words.numpy().view(np.uint32), counts
 
 
@@ -66,6 +67,8 @@ def execute(*lines, words=None, lds_bytes=512):
         ("v_mov_b32 v3, 0x8000; v_add_u32_sdwa v2, sext(v3), v0 src0_sel:BYTE_1 src1_sel:DWORD", THREADS - 128),
         ("v_mov_b32_dpp v2, v0 quad_perm:[1,0,3,2] row_mask:0xf bank_mask:0xf", THREADS ^ 1),
         ("v_mov_b32 v2, v0; v_mov_b32 v3, 0; v_permlane32_swap_b32 v2, v3", np.where(THREADS & 32, 0, THREADS)),
+        ("v_mov_b32 v2, -1; v_fma_mixlo_f16 v2, 2.0, 0x42000000, 1.0 op_sel:[0,1,0] op_sel_hi:[0,1,0]", 0xFFFF4700),
+        ("v_mov_b32 v2, -1; v_fma_mixhi_f16 v2, 2.0, 4.0, neg(1.0)", 0x4700FFFF),
         ("s_add_u32 s6, -1, 2; s_addc_u32 s6, s6, 5; v_mov_b32 v2, s6", 7),
         ("s_bfe_i32 s6, 0x1e, 0x40001; v_mov_b32 v2, s6", 0xFFFFFFFF),
     ],
@@ -131,13 +134,18 @@ def test_an_exchange_through_lds():
     [
         ("wait for the load", MissingWait),
         ("barrier after the load", Race),
-        ("wait for the read", MissingWait),
+        ("wait for the read", Race),  # which may then come after the barrier
         ("barrier after the read", Race),
     ],
 )
 def test_each_wait_and_barrier_of_the_exchange_is_missed(removed, fault):
     with pytest.raises(fault):
         execute(*(line for name, line in EXCHANGE.items() if name != removed))
+
+
+def test_what_is_read_from_lds_must_be_waited_for():
+    with pytest.raises(MissingWait):
+        execute("ds_read_b32 v2, v1")
 
 
 def test_a_wait_covers_only_the_older_loads():
@@ -212,6 +220,8 @@ def test_what_a_kernel_leaves_unwritten_is_poison():
     assert partials.shape == (2, 4, 64) and partials.isnan().all()
 
 
-def test_more_lds_than_the_chip_has_is_a_fault():
+@pytest.mark.parametrize("arch, size", [("gfx950", 160 * 1024), ("gfx942", 64 * 1024)])
+def test_more_lds_than_the_chip_has_is_a_fault(arch, size):
+    assert (execute("v_mov_b32 v2, 7", lds_bytes=size, arch=arch)[0] == 7).all()
     with pytest.raises(Fault, match="LDS"):
-        execute(lds_bytes=160 * 1024 + 4)
+        execute(lds_bytes=size + 4, arch=arch)

@@ -124,10 +124,14 @@ def _transpose(data, item):
 def _lds_read(size, unit=0, signed=False, transposed_item=0):
     def run(waves, instruction):
         destination, address = instruction.operands
-        parts = [waves.lds.read(*_owners(waves), at, size) for at in _lds_addresses(waves, instruction, address, unit)]
-        data = _spread(np.concatenate(parts, axis=1), waves.active, signed)
+        lds, owners, addresses = waves.lds, _owners(waves), _lds_addresses(waves, instruction, address, unit)
+
+        def read():
+            return [lds.read(*owners, at, size) for at in addresses]
+
+        data = _spread(np.concatenate(read(), axis=1), waves.active, signed)
         waves.set_register_bytes(destination, _transpose(data, transposed_item) if transposed_item else data)
-        waves.issue("lds", destination)
+        waves.issue("lds", destination, past_barrier=read)
 
     return Opcode(run, frozenset({"offset0", "offset1"} if unit else {"offset"}), loads=True)
 

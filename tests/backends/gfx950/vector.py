@@ -5,7 +5,8 @@ import operator
 
 import numpy as np
 
-from .lanes import alu, compare, half, packed, source
+from .errors import Unsupported
+from .lanes import alu, compare, half, insert, packed, source
 from .scalar import COMPARISONS, bit_field, reverse_bits, shift_count, wide
 from .waves import LANE, TYPES, Opcode
 
@@ -110,15 +111,27 @@ def _move_pair(waves, instruction):
     waves.set_register_bytes(destination, np.stack([waves.vector(each.part(high)) for each, high in parts], axis=-1))
 
 
-def _mixed_multiply_add(waves, instruction):
-    """op_sel_hi marks the sources that are fp16, and op_sel picks their halves."""
-    (destination, *operands), modifiers = instruction.operands, instruction.modifiers
-    choices = zip(operands, modifiers.get("op_sel_hi", (0, 0, 0)), modifiers.get("op_sel", (0, 0, 0)), strict=True)
-    values = [
-        source(waves, operand, TYPES["f16" if is_half else "f32"], "WORD_1" if high else "DWORD")
-        for operand, is_half, high in choices
-    ]
-    waves.set_vector(destination, _fused_multiply_add(*values).astype(np.float32))
+def _mixed_multiply_add(half_offset=None):
+    """op_sel_hi marks the sources that are fp16, and op_sel picks their halves.
+
+    With `half_offset`, the result is rounded again to fp16, and replaces the half of the destination at that bit.
+    """
+
+    def run(waves, instruction):
+        (destination, *operands), modifiers = instruction.operands, instruction.modifiers
+        choices = zip(operands, modifiers.get("op_sel_hi", (0, 0, 0)), modifiers.get("op_sel", (0, 0, 0)), strict=True)
+        values = [
+            source(waves, operand, TYPES["f16" if is_half else "f32"], "WORD_1" if high else "DWORD")
+            for operand, is_half, high in choices
+        ]
+        result = _fused_multiply_add(*values).astype(np.float32)
+        if half_offset is not None:
+            if waves.saturates:
+                raise Unsupported("a mixed multiply-add to fp16 while converts saturate")
+            result = insert(waves, destination, result.astype(np.float16), half_offset, 16)
+        waves.set_vector(destination, result)
+
+    return Opcode(run, frozenset({"op_sel", "op_sel_hi"}))
 
 
 _WORD_OPERATIONS = {
@@ -177,7 +190,9 @@ OPCODES |= {
     "v_fmaak_f32": alu("f32 f32 f32 f32", _fused_multiply_add),
     "v_fmamk_f32": alu("f32 f32 f32 f32", _fused_multiply_add),
     "v_fmac_f32": alu("f32 f32 f32 f32", _fused_multiply_add, in_place=True),
-    "v_fma_mix_f32": Opcode(_mixed_multiply_add, frozenset({"op_sel", "op_sel_hi"})),
+    "v_fma_mix_f32": _mixed_multiply_add(),
+    "v_fma_mixlo_f16": _mixed_multiply_add(half_offset=0),
+    "v_fma_mixhi_f16": _mixed_multiply_add(half_offset=16),
     "v_pk_add_f32": packed("f32", operator.add),
     "v_pk_mul_f32": packed("f32", operator.mul),
     "v_pk_fma_f32": packed("f32", _fused_multiply_add),

@@ -105,19 +105,25 @@ class Waves:
         words = np.ascontiguousarray(data).view(np.uint32).transpose(2, 0, 1)
         np.copyto(self.v[operand.value : operand.value + operand.size], words, where=self.active)
 
-    def issue(self, queue, destination=None, on_completion=None):
+    def issue(self, queue, destination=None, on_completion=None, past_barrier=None):
         """Notes a memory instruction that an s_waitcnt has yet to cover."""
         if queue in _CAPACITY:
             self.retire(queue, _CAPACITY[queue] - 1)
         registers = destination.registers if destination else []
         self.in_flight.update(registers)
         fetches = queue == "vector memory" and (destination or on_completion)
-        self.queues[queue].append((registers, on_completion, self.round_trips + 1 if fetches else 0))
+        self.queues[queue].append((registers, on_completion, past_barrier, self.round_trips + 1 if fetches else 0))
+
+    def pass_barrier(self):
+        """A read of LDS that no wait has covered may yet happen, so it counts on this side of the barrier too."""
+        for _, _, past_barrier, _ in self.queues["lds"]:
+            if past_barrier:
+                past_barrier()
 
     def retire(self, queue, leave):
         entries = self.queues[queue]
         while len(entries) > leave:
-            registers, on_completion, round_trips = entries.pop(0)
+            registers, on_completion, _, round_trips = entries.pop(0)
             self.round_trips = max(self.round_trips, round_trips)
             for register in registers:
                 self.in_flight[register] -= 1
