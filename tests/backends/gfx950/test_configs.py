@@ -12,7 +12,7 @@ import isa_report
 from calls import RAW_FORMS, operands
 from mxfp4_gemm.backends import cdna4, tuning
 
-from .cases import check, kernels, pinned_triton
+from .cases import check, pinned_triton
 from .device import TARGET
 
 TABLE = tuning.read(tuning.shipped_path("cdna4"))
@@ -30,7 +30,7 @@ def test_each_config_of_the_table(force, mode, layout, config):
     m, _, k = DISTINCT[mode, layout, config]
     m, n = min(m - 1, config.block_m + 3), config.block_n + 16
     force(mode, layout, m, n, k, config)
-    (run,) = (run for run in check(mode, layout, *operands(m, n, k)) if kernels([run]) == ["cdna4"])
+    (run,) = (run for run in check(mode, layout, *operands(m, n, k)) if "LOOP" in run.launch.arguments)
     loop = run.launch.arguments["LOOP"]
     assert (loop.block_m, loop.block_n, loop.block_k, run.launch.grid[1]) == config[:4]
 

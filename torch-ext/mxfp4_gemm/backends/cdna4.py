@@ -11,6 +11,10 @@ from ..formats.prepared import SHUFFLED
 from ..formats.shuffled import SCALE_GROUP
 from ..formats.sizes import cdiv, next_power_of_two
 from ..gemm.cdna4.kernel import cdna4_kernel
+from ..gemm.cdna4.quadrants import order
+from ..gemm.cdna4.quadrants.kernel import quadrants_kernel
+from ..gemm.cdna4.quadrants.layouts import DATA_RUN, SCALE_RUN, WAVES
+from ..gemm.cdna4.quadrants.loop import LEAST_STEPS
 from ..gemm.cdna4.quantize import quantize_kernel
 from ..spec import hints
 from ..spec.plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
@@ -86,6 +90,9 @@ _TILES = {
     ),
     "floats": ((16, 64, 256), (16, 128, 256), (32, 128, 256), (64, 128, 128), (64, 256, 128), (128, 256, 128)),
 }  # fmt: skip
+# The tiles that `gemm/cdna4/quadrants` takes over, where the operands allow it.
+_QUADRANT_TILES = {"packed": ((128, 256, 256), (256, 256, 256)), "fp8": ((128, 256, 256),)}
+_OFFSET_LIMIT = 2**31  # of 32-bit offsets
 # For the heuristic's estimate, in cycles. They come from the chip's published rates, not from measurement.
 _LAUNCH_CYCLES = 5000
 _LATENCY_CYCLES = 1200  # of a load that misses the caches
@@ -258,6 +265,33 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
     return first, Input(values=dense("x_data", torch.uint8, m, k // 2), scales=scales)
 
 
+def _copies_straight_to_lds(operand: Operand, run: int, matrices: int = 1) -> bool:
+    """Whether each matrix is made of aligned runs of that many bytes, which 32-bit offsets can reach."""
+    addressing = operand.addressing
+    contiguous = addressing.column_stride == 1 and not addressing.fold
+    aligned = not operand.misalignment and (addressing.row_stride | addressing.matrix_stride) % run == 0
+    return contiguous and aligned and operand.extent - (matrices - 1) * addressing.matrix_stride + run < _OFFSET_LIMIT
+
+
+def _runs_in_quadrants(config: Config, problem: Problem, x: Input, span: int) -> bool:
+    """Whether the loop that overlaps its loads with its matrix instructions can take the call, with x as it is read."""
+    source, k = _source(config, problem), problem.k
+    tile = config.block_m, config.block_n, config.block_k
+    if tile not in _QUADRANT_TILES.get(source, ()) or (config.warps, config.stages, config.mfma) != (WAVES, 2, 16):
+        return False
+    if cdiv(min(span, k), config.block_k) < LEAST_STEPS or (span < k and k % span):  # splits must be of one length
+        return False
+    matrices = problem.stack.matrices if problem.stack else 1
+    scales = [(problem.w_scales, matrices)] + ([(x.scales, 1)] if x.scales and source == "packed" else [])
+    return (
+        _copies_straight_to_lds(x.values, DATA_RUN)
+        and _copies_straight_to_lds(problem.w, DATA_RUN, matrices)
+        and all(_copies_straight_to_lds(each, SCALE_RUN, count) for each, count in scales)
+        # Shuffled scales are padded. A row of plain ones must end with a whole run.
+        and all(each.addressing.layout == SHUFFLED.name or k // BLOCK % SCALE_RUN == 0 for each, _ in scales)
+    )
+
+
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
     m, n, k = problem.m, problem.n, problem.k
     first, x = _prepare_x(problem.ungathered, target, config)
@@ -293,14 +327,12 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             x=strided(x.values),
             m=m,
             x_scales=strided(x.scales),
-            rotation=strided(rotation),
             stack=stack,
             sources=sources(problem),
-            plane_stride=problem.ungathered.m * k if passes.planes(problem) == 2 else None,
             LOOP=loop,
             ROW_TILES=row_tiles,
             GROUP=config.group,
-            WIDE=any(operand.extent >= 2**31 for operand in operands if operand is not None),
+            WIDE=any(operand.extent >= _OFFSET_LIMIT for operand in operands if operand is not None),
             **passes.epilogue_arguments(epilogue, n),
         )
         options = {
@@ -311,6 +343,10 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             "enable_fp_fusion": False,
         }
         grid = (row_tiles or height) * column_tiles, splits, 1
+        if _runs_in_quadrants(config, problem, x, span):
+            return Launch(kernel=quadrants_kernel, grid=grid, arguments=arguments, options=options | order.options())
+        plane_stride = problem.ungathered.m * k if passes.planes(problem) == 2 else None
+        arguments |= {"rotation": strided(rotation), "plane_stride": plane_stride}
         return Launch(kernel=cdna4_kernel, grid=grid, arguments=arguments, options=options)
 
     return chain(first, listing, passes.split_k(problem, target, span, main))

@@ -1,4 +1,4 @@
-"""The gfx950 main loop: the fp32 product of BLOCK_M rows of x and BLOCK_N rows of the weights, over a span of K.
+"""gfx950's general loop: the fp32 product of BLOCK_M rows of x and BLOCK_N rows of the weights, over a span of K.
 
 It is told where its tile starts, and returns it in registers. Which program gets which tile, and what becomes of the
 result, are the calling kernel's business. LOOP is a `backends.cdna4.Loop`.

@@ -1,0 +1,125 @@
+"""How busy LLVM's model of gfx950 has the matrix unit, in the main loops of W4A4 and W4A8. It needs no GPU.
+
+python tools/loop_report.py                         at (4096, 8192, 8192)
+python tools/loop_report.py 8192,2880,2880 --json   shapes of your own, as M,N,K
+
+It needs an llvm-mca that knows gfx950, on PATH or in $LLVM_MCA. LLVM 22's gave the figures in docs/gfx950.md.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import subprocess
+from typing import Any
+from unittest import mock
+
+import isa_report  # which also puts the package on the path
+import offline
+
+# isort: split
+from mxfp4_gemm.backends import cdna4
+
+ARCH = "gfx950"
+PRODUCTS = "W4A4", "W4A8"
+_TRIPS = 100
+_MATRIX_UNIT = "HWXDL"
+
+
+class ModelMissing(Exception):
+    """There is no llvm-mca, or it is too old."""
+
+
+def main_loop(assembly: str) -> list[str]:
+    """The loop with the most matrix instructions, from its label to the branch back to it."""
+    lines = [line.partition(";")[0].strip() for line in assembly[: assembly.index(".Lfunc_end0:")].splitlines()]
+    lines = [line for line in lines if line and (line.startswith(".LBB") or not line.startswith("."))]
+    loops = [
+        lines[lines.index(label) : end + 1]
+        for end, line in enumerate(lines)
+        if line.startswith(("s_branch", "s_cbranch")) and (label := f"{line.split()[-1]}:") in lines[:end]
+    ]
+    if not loops:
+        raise ValueError("the main kernel has no loop: K is too short")
+    return max(loops, key=lambda loop: sum(line.startswith("v_mfma") for line in loop))
+
+
+def busy_share(loop: list[str]) -> float:
+    """The matrix unit's busy cycles over all cycles, when one wave repeats the loop."""
+    program = os.environ.get("LLVM_MCA", "llvm-mca")
+    command = [program, "-mtriple=amdgcn-amd-amdhsa", f"-mcpu={ARCH}", f"-iterations={_TRIPS}", "-json"]
+    try:
+        done = subprocess.run(command, input="\n".join(loop) + "\n", capture_output=True, text=True)
+    except OSError as error:
+        raise ModelMissing(
+            f"{program} can't be run ({error.strerror}): put LLVM 22's on PATH or in $LLVM_MCA"
+        ) from None
+    if "not a recognized processor" in done.stderr:
+        raise ModelMissing(f"{program} doesn't know {ARCH}: put LLVM 22's on PATH or in $LLVM_MCA")
+    if done.returncode or "error:" in done.stderr:
+        raise RuntimeError(f"{program} failed: {done.stderr}")
+    report = json.loads(done.stdout)
+    (region,), unit = report["CodeRegions"], report["TargetInfo"]["Resources"].index(_MATRIX_UNIT)
+    # The entries past the last instruction hold each unit's cycles in a whole trip.
+    (cycles,) = (
+        entry["ResourceUsage"]
+        for entry in region["ResourcePressureView"]["ResourcePressureInfo"]
+        if (entry["InstructionIndex"], entry["ResourceIndex"]) == (len(region["Instructions"]), unit)
+    )
+    return cycles * _TRIPS / region["SummaryView"]["TotalCycles"]
+
+
+def compile_main(shape: isa_report.Shape, product: str, general: bool = False) -> Any:
+    """`matmul`'s main kernel. With `general`, the one that it takes for operands that the quadrant loop can't."""
+    with mock.patch.object(cdna4, "_runs_in_quadrants", return_value=False) if general else contextlib.nullcontext():
+        launches = offline.compile_call(offline.target_named(ARCH), lambda: isa_report.call_matmul(shape, product))
+    (kernel,) = (compiled for step, compiled in launches if "LOOP" in step.arguments)
+    return kernel
+
+
+def measure(shape: isa_report.Shape, product: str, general: bool = False) -> dict[str, Any]:
+    kernel = compile_main(shape, product, general)
+    assembly = kernel.asm["amdgcn"]
+    loop, counts = main_loop(assembly), dict(re.findall(r"\.(\w+)_count: +(\d+)", assembly))
+    matrix = sum(line.startswith("v_mfma") for line in loop)
+    return {
+        "shape": list(shape),
+        "product": product,
+        "loop": "quadrants" if kernel.name == "quadrants_kernel" else "general",
+        "matrix_instructions": matrix,
+        "other_instructions": sum(not line.endswith(":") for line in loop) - matrix,
+        "registers": int(counts["vgpr"]),
+        "spills": int(counts["vgpr_spill"]) + int(counts["sgpr_spill"]),
+        "busy": busy_share(loop),
+    }
+
+
+def table(reports: list[dict[str, Any]]) -> str:
+    headings = "M, N, K|Product|Loop|Matrix instructions|Others|Registers|Spills|Matrix unit busy"
+    names = "product", "loop", "matrix_instructions", "other_instructions", "registers", "spills"
+    rows = [
+        [", ".join(map(str, report["shape"])), *(str(report[name]) for name in names), f"{report['busy']:.1%}"]
+        for report in reports
+    ]
+    return "\n".join(isa_report.aligned([headings.split("|"), *rows]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="*", type=isa_report.parse_shape, metavar="M,N,K")
+    parser.add_argument("--json", action="store_true", help="print only a list of objects, one per row")
+    arguments, reports = parser.parse_args(), []
+    try:
+        for shape in arguments.shapes or [isa_report.LARGE]:
+            for product in PRODUCTS:
+                reports.append(measure(shape, product))
+                if reports[-1]["loop"] != "general":
+                    reports.append(measure(shape, product, general=True))
+    except (ModelMissing, ValueError) as error:
+        parser.error(str(error))
+    print(json.dumps(reports, indent=1) if arguments.json else table(reports))
+
+
+if __name__ == "__main__":
+    main()

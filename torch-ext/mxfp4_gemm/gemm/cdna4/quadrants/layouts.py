@@ -1,0 +1,100 @@
+"""Which lane holds, and where LDS keeps, each element of the quadrant loop's tiles."""
+
+import math
+from dataclasses import dataclass
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+LANES, WAVES = 64, 4
+DATA_RUN, SCALE_RUN = 16, 4  # the two widths, in bytes for each lane, that a copy to LDS can have
+_STEP_BLOCKS = 8
+_ROW_PADDING = 32  # bytes. With it, the 16 lanes that LDS serves together read 16 different runs of banks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """The order of a tile's bytes in LDS. A wave's copy fills consecutive bytes, wherever the lanes' runs come from."""
+
+    rows: int
+    columns: int
+    factors: tuple[int, ...]  # of the rows, and then of the columns
+    order: tuple[int, ...]  # of those factors in LDS, the slowest first
+    run: int  # the bytes that a lane copies at once
+    padding: int = 0  # after each wave's copy
+
+    @property
+    def runs(self) -> int:
+        return self.rows * self.columns // self.run
+
+    @property
+    def copied_runs(self) -> int:
+        """A small image is copied twice over. Triton would have some waves skip the copy, and miscount their waits."""
+        return max(self.runs, LANES * WAVES)
+
+    @property
+    def rank(self) -> int:
+        return len(self.factors)
+
+
+@gluon.constexpr_function
+def data_image(rows: int, columns: int, layout: str) -> Image:
+    if layout == "shuffled":  # as in global memory, which is already the order of the lanes
+        factors = rows // 16, 16, columns // 16, 16
+        return Image(rows=rows, columns=columns, factors=factors, order=(0, 2, 1, 3), run=DATA_RUN)
+    # A wave copies whole cache lines of every 16th row, so padding parts the 16 rows of a matrix instruction.
+    return Image(
+        rows=rows,
+        columns=columns,
+        factors=(rows // 16, 16, columns),
+        order=(1, 0, 2),
+        run=DATA_RUN,
+        padding=_ROW_PADDING,
+    )
+
+
+@gluon.constexpr_function
+def scale_image(rows: int, layout: str) -> Image:
+    """In the order of global memory."""
+    if layout == "shuffled":
+        factors = rows // 32, 2, 16, 2, 4
+        return Image(rows=rows, columns=_STEP_BLOCKS, factors=factors, order=(0, 4, 2, 3, 1), run=SCALE_RUN)
+    return Image(rows=rows, columns=_STEP_BLOCKS, factors=(rows, _STEP_BLOCKS), order=(0, 1), run=SCALE_RUN)
+
+
+@gluon.constexpr_function
+def stride_in_image(image: Image, factor: int) -> int:
+    return math.prod(image.factors[later] for later in image.order[image.order.index(factor) + 1 :])
+
+
+@gluon.constexpr_function
+def stride_in_tile(image: Image, factor: int) -> int:
+    return math.prod(image.factors[factor + 1 :])
+
+
+@gluon.constexpr_function
+def copied(image: Image) -> gl.BlockedLayout:
+    """(runs, run), with the runs dealt to the lanes in turn."""
+    return gl.BlockedLayout([1, image.run], [LANES, 1], [WAVES, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def shared(image: Image) -> gl.PaddedSharedLayout | gl.SwizzledSharedLayout:
+    if not image.padding:
+        return gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    return gl.PaddedSharedLayout.with_identity_for(
+        [[LANES * image.run, image.padding]], [image.copied_runs, image.run], [1, 0]
+    )
+
+
+@gluon.constexpr_function
+def sums() -> gl.amd.AMDMFMALayout:
+    """A wave has 32 rows by 32 columns at a time, so that one word of shuffled scales holds four of a lane's own."""
+    return gl.amd.AMDMFMALayout(
+        version=4, instr_shape=[16, 16, 128], transposed=True, warps_per_cta=[2, 2], tiles_per_warp=[2, 2]
+    )
+
+
+@gluon.constexpr_function
+def operand(index: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(operand_index=index, parent=sums(), k_width=16)
