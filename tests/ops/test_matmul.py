@@ -34,7 +34,14 @@ def test_a_weight_is_immutable_and_its_own(backend):
         part.zero_()
     with pytest.raises(AttributeError):
         weight.shape = (1, 1)
-    assert [name for name in dir(weight) if not name.startswith("_")] == ["device", "shape", "to", "unpack"]
+    assert [name for name in dir(weight) if not name.startswith("_")] == [
+        "device",
+        "from_parts",
+        "parts",
+        "shape",
+        "to",
+        "unpack",
+    ]
     assert weight.device == backend.device and weight.to("cpu").device.type == "cpu"
     for twin in weight, weight.to("cpu").to(backend.device), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)):
         assert all(map(torch.equal, twin.unpack(), backend.put(data, scales)))
@@ -121,3 +128,20 @@ def test_nothing_compiles_after_warmup(gpu, monkeypatch, stacked, quantize_input
         else:
             mxfp4_gemm.matmul(x[:m], weight, **options)
     assert not compiled
+
+
+def test_a_weight_over_copies_of_its_parts(backend):
+    x, data, scales = calls.operands(5, 130, 256)
+    x, weight = x.to(backend.device), mxfp4_gemm.prepare_weight(*backend.put(data, scales))
+    *tensors, kind = weight.parts()
+    held = [torch.nn.Parameter(tensor.clone(), requires_grad=False) for tensor in tensors]
+
+    def product(x):
+        return mxfp4_gemm.matmul(x, mxfp4_gemm.Weight.from_parts(*held, kind))
+
+    for call in product, torch.compile(product, fullgraph=True, backend="aot_eager"):
+        oracle.assert_close(call(x), *oracle.product(x.cpu(), data, scales, False))
+    with pytest.raises(ValueError, match="have shapes"):
+        mxfp4_gemm.matmul(x, mxfp4_gemm.Weight.from_parts(held[0][:-1], held[1], kind))
+    with pytest.raises(TypeError, match="kind is"):
+        mxfp4_gemm.Weight.from_parts(*held, (1, 2))

@@ -9,6 +9,8 @@ from .nn.convert import quantize_model
 from .nn.experts import Experts
 from .nn.linear import Linear
 from .nn.load import load_quantized
+from .nn.recipe import read_config
+from .nn.self_check import self_check
 from .nn.warmup import warmup
 from .ops.aiter import (
     batched_gemm_a16wfp4,
@@ -56,7 +58,9 @@ __all__ = [
     "preshuffle",
     "quantize",
     "quantize_model",
+    "read_config",
     "read_weights",
+    "self_check",
     "shuffle_weight",
     "splitk_reduce",
     "warmup",

@@ -6,7 +6,7 @@ parameters. Whatever leaves the module or enters it (a state dict, a pickle, a m
 
 import copy
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -87,6 +87,13 @@ class PackedModule(nn.Module):
     @property
     def _product(self) -> Product:
         return Product(quantize_input=self.quantize_input, input_rounding=self.input_rounding)
+
+    @property
+    def kind(self) -> Hashable:
+        """The same for layers that share their kernels. A graph follows new weights only if this stays."""
+        settings = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str)}
+        tensors = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*self.buffers(), *self.parameters())]
+        return type(self), *settings.items(), *self._infos.values(), *tensors
 
     def _weight(self, slot: Slot) -> Weight:
         buffers: dict[str, Any] = self._buffers

@@ -71,3 +71,18 @@ class Recipe:
                 + (f". Pass {only}" if only else "")
             )
         return notes
+
+
+def read_config(
+    quantization_config: Any, layer: str = "", *, quantize_input: bool | str | None = None
+) -> dict[str, Any]:
+    """`quantize_input` and `input_rounding` for an MXFP4 linear layer of this name, as a checkpoint's config has them.
+
+    It is for loaders of your own. A given `quantize_input` goes before the config's. What `load_quantized` refuses is a
+    ValueError here too, and so is a rotation, for which the config alone is not enough.
+    """
+    recipe = Recipe([quantization_config], None if quantize_input is None else Product.checked(quantize_input, "even"))
+    names = [layer, "Linear", writers.PACKED]
+    if rotations := [rotation.label for rotation in recipe.rotations if rotation.selects(names)]:
+        raise ValueError(f"{SUBJECT} names {rotations[0]} for {layer or 'its layers'}")
+    return recipe.product(layer, [names])._asdict()

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,6 +19,15 @@ from .packed import PackedModule
 
 _USUAL_TOP_K = 8  # the most that today's models pick
 _LAYER_OPTIONS = ("top_k", "expert_map")
+
+
+def compile_together(calls: Callable[[], object], devices: Iterable[torch.device]) -> None:
+    """Goes through `calls` without launching what is new in them, so that their kernels compile side by side."""
+    if any(map(backends.target_for, devices)):
+        from ..runtime.launch import rehearsal  # needs Triton
+
+        with rehearsal():
+            calls()
 
 
 def _row_counts(max_m: int, device: torch.device) -> list[int]:
@@ -59,13 +68,6 @@ def _warm_experts(layer: Any, max_m: int, dtype: torch.dtype, top_k: int, expert
         layer.forward(x, ids, weights, expert_map=expert_map)
 
 
-def _likeness(layer: PackedModule) -> tuple[Any, ...]:
-    """The same for layers that share their kernels."""
-    settings = {name: value for name, value in vars(layer).items() if isinstance(value, int | float | str)}
-    tensors = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*layer.buffers(), *layer.parameters())]
-    return type(layer), *settings.items(), *layer._infos.values(), *tensors
-
-
 @torch.no_grad()
 def warmup(
     weights: Weight | nn.Module | Iterable[Weight | nn.Module],
@@ -86,7 +88,7 @@ def warmup(
     for weight in prepared:
         check_weight("an item of weights" if several else "weights", weight)
     modules = [module for item in items if isinstance(item, nn.Module) for module in item.modules()]
-    layers = {_likeness(module): module for module in modules if isinstance(module, PackedModule)}
+    layers = {module.kind: module for module in modules if isinstance(module, PackedModule)}
     if modules and not layers:
         raise ValueError("weights holds no packed layer; expected a model after quantize_model or load_quantized")
     if not isinstance(max_m, int) or max_m < 0:
@@ -111,9 +113,5 @@ def warmup(
                 _warm_experts(layer, max_m, dtype, top_k, own.get("expert_map"))
 
     held = (*kinds, *(layer._weight(layer._slots[0]) for layer in layers.values()))
-    if any(backends.target_for(weight.device) for weight in held):
-        from ..runtime.launch import rehearsal  # needs Triton
-
-        with rehearsal():
-            call_each()
+    compile_together(call_each, [weight.device for weight in held])
     call_each()

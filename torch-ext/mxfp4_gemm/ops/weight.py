@@ -47,6 +47,25 @@ class Weight:
         """Copies of the uint8 data and scales that it was made from, bit for bit."""
         return prepared.unpack(self._data, self._scales, self._info)
 
+    def parts(self) -> tuple[torch.Tensor, torch.Tensor, tuple[int, ...]]:
+        """Its own two tensors, as they lie, and its kind: for an engine that keeps every tensor as a parameter.
+
+        Only `from_parts` of this release, on such a device, reads them. Weights of one kind share their kernels.
+        """
+        return self._data, self._scales, self._info
+
+    @staticmethod
+    def from_parts(data: torch.Tensor, scales: torch.Tensor, kind: tuple[int, ...]) -> "Weight":
+        """A Weight over what `parts` gave, or over copies of that. It copies nothing, and torch.compile traces it."""
+        if not isinstance(kind, WeightInfo):
+            raise TypeError(f"kind is {kind!r}; expected the last of a Weight's parts()")
+        for name, tensor in ("data", data), ("scales", scales):
+            checks.tensor(name, tensor)
+            checks.dtype(f"{name}'s dtype", tensor.dtype, (torch.uint8,))
+            if not tensor.is_contiguous():
+                raise ValueError(f"{name} is not contiguous; expected one of a Weight's parts(), or a copy")
+        return assemble(data, scales, kind)
+
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError("a Weight is immutable")
 
