@@ -1,0 +1,81 @@
+"""What the plugin does for one model: which layers it takes, in which mode, and their warm-up."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+import mxfp4_gemm as mx
+
+from . import MODES, VARIABLE
+
+Options = dict[str, Any]  # `matmul`'s
+_log = logging.getLogger("vllm.mxfp4_gemm")  # under vLLM's logger, which has the handlers
+_HAS_RUN_ON = (9, 0)  # the one kind of GPU on which the kernels have been tested
+_LABELS = {False: "weight-only", "fp8": "W4A8", True: "W4A4"}
+
+
+class Engine(NamedTuple):
+    """What matters of vLLM's settings."""
+
+    dtype: torch.dtype
+    max_tokens: int  # in one step
+    batch_invariant: bool
+    keeps_graphs: bool  # compiled or captured ones, in which a weight's kind is a constant
+    compile_factors: dict[str, Any]  # its cache of compiled graphs is keyed by these too
+    objection: str | None  # to taking any layer
+
+
+def _families(names: list[str]) -> str:
+    """Without the numbers of the layers."""
+    return ", ".join(dict.fromkeys(re.sub(r"^.*\.\d+\.", "", name) for name in names))
+
+
+class Session:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._warm, self._announced = engine, set[Hashable](), False
+        self._taken: dict[str, list[str]] = defaultdict(list)
+        self._reasons: set[tuple[str, str]] = set()
+        self._factors = engine.compile_factors.setdefault("mxfp4_gemm", {"version": mx.__version__})
+
+    def decline(self, name: str, reason: str) -> None:
+        if (key := (_families([name]), reason.replace(name, ""))) not in self._reasons:
+            self._reasons.add(key)
+            _log.warning("mxfp4-gemm leaves %s, and layers like it, to vLLM: %s", name, reason)
+
+    def take(self, name: str, config: dict[str, Any], objection: str | None, part: str = "") -> Options | None:
+        """The options for a layer, or None if it stays with vLLM. `config` is a writer's, cut down to that layer."""
+        try:
+            options = mx.read_config(config, name + part, quantize_input=MODES[os.environ[VARIABLE]])
+        except ValueError as error:
+            objection = str(error).partition(". To run it")[0]
+        if reason := objection or self.engine.objection:
+            self.decline(name, reason)
+            return None
+        rounding = options["input_rounding"]
+        self._taken[_LABELS[options["quantize_input"]] + f" ({rounding})" * (rounding != "even")].append(name)
+        return options | {"batch_invariant": self.engine.batch_invariant}
+
+    def loaded(self, name: str, kind: Hashable, warm_up: Callable[[], None]) -> None:
+        """A layer has its weights. By then the whole model is built. Layers of one `kind` share their kernels."""
+        if not self._announced:
+            self._announced = True
+            if torch.cuda.is_available() and (torch.version.hip or torch.cuda.get_device_capability() != _HAS_RUN_ON):
+                mx.self_check()
+            modes = (f"{len(names)} layers as {mode} ({_families(names)})" for mode, names in self._taken.items())
+            _log.info("mxfp4-gemm %s serves %s", mx.__version__, "; ".join(modes))
+        self._factors[name] = str(kind)
+        if kind not in self._warm:
+            self._warm.add(kind)
+            warm_up()
+
+    def changed_kind(self, name: str) -> None:
+        if self.engine.keeps_graphs:
+            raise RuntimeError(
+                f"the new weights of {name} have unusual scales, or the old ones had, so they need other kernels than "
+                "those in vLLM's graphs. Start a new engine with them, or reload under enforce_eager"
+            )
