@@ -29,7 +29,7 @@ _TRAILER_BYTES = _SUMMARY_BYTES + 2 * TILE_ROWS
 # numbers too: the tensor cores keep fewer bits of the sums beside subnormals.
 _E5M2_SPAN, _E4M3_SPAN, _FP16_SPAN = 26, 11, 24
 _LEAST_LIBRARY_SCALE = 64  # with which cuBLAS's sums and factors stay far inside fp32's range, whatever x is
-# With these, one multiplication decodes a block to normal bf16 numbers: see `gemm/hopper/decode.py`.
+# With these, one multiplication decodes a block to normal bf16 numbers: see `gemm/tiny.py`.
 _MODERATE_SCALES = range(9, 136)
 # That decode reads this scale as infinity, which would make NaN of a block of zeros. It is stored as the NaN scale,
 # which moderate weights never have, and which that decode reads as a number.

@@ -12,14 +12,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..addresses import scale_offsets
+from ..tiny import BF16_HEADROOM, LARGEST_FP16_EXPONENT, as_tiny_bf16, as_tiny_fp16
 from . import layouts
 from .fp8 import E5M2_SPAN, look_up
 from .layouts import indices
-
-# Moderate scales decode to the weights over 2^BF16_HEADROOM, so that the factor of a scale up to 2^8 is a bf16.
-BF16_HEADROOM = gl.constexpr(7)
-FP16_SCALE = gl.constexpr(128)  # what a row scale becomes in fp16
-_LARGEST_FP16_EXPONENT = gl.constexpr(30)
 
 
 @gluon.jit
@@ -57,10 +53,10 @@ def load_words(tile: gl.shared_memory_descriptor, SPEC: gl.constexpr) -> gl.tens
 def _factors(
     words: gl.tensor, selector: gl.tensor, row_scales: gl.tensor, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Two bytes of each word of scales as 16-bit floats, to multiply the tiny floats below by. Both halves at once."""
+    """Two bytes of each word of scales as 16-bit floats, to multiply tiny floats by. Both halves at once."""
     if SPEC.fp16:
         # The row scale becomes the largest exponent. Only blocks of zeros come out too high, or wrap around.
-        shift = (_LARGEST_FP16_EXPONENT - row_scales & 0xFFFF) * 0x10001
+        shift = (LARGEST_FP16_EXPONENT - row_scales & 0xFFFF) * 0x10001
         return gl.inline_asm_elementwise(
             """{ .reg .b32 pair, most;
             prmt.b32 pair, $2, 0, $3;    add.u16x2 pair, pair, $4;
@@ -134,43 +130,8 @@ def load_scales(
 
 
 @gluon.jit
-def _as_tiny_fp16(words: gl.tensor) -> tuple[gl.tensor, ...]:
-    # With its sign at bit 15 and its other bits at 11-9, a nibble is an fp16 of its value times 2^-14.
-    return gl.inline_asm_elementwise(
-        """{ .reg .b32 signs, others, even, odd;
-        shl.b32 signs, $4, 4;    shl.b32 others, $4, 1;    lop3.b32 even, signs, others, 0x80808080, 0xe4;
-        shr.u32 others, $4, 3;   lop3.b32 odd, $4, others, 0x80808080, 0xe4;
-        and.b32 $2, even, 0x8e008e00;    shl.b32 even, even, 8;    and.b32 $0, even, 0x8e008e00;
-        and.b32 $3, odd, 0x8e008e00;     shl.b32 odd, odd, 8;      and.b32 $1, odd, 0x8e008e00; }""",
-        "=r,=r,=r,=r,r",
-        [words],
-        (gl.int32,) * 4,
-        is_pure=True,
-        pack=1,
-    )
-
-
-@gluon.jit
-def _as_tiny_bf16(words: gl.tensor) -> tuple[gl.tensor, ...]:
-    # With its sign at bit 15 and its other bits at 8-6, a nibble is a bf16 of its value times 2^-126. One bit-select,
-    # (a & c) | (b & ~c), gives both nibbles of a byte that shape, four bits apart.
-    return gl.inline_asm_elementwise(
-        """{ .reg .b32 signs, others, low, high;
-        shl.b32 signs, $4, 8;    shl.b32 others, $4, 2;    lop3.b32 low, signs, others, 0x88008800, 0xe4;
-        shr.u32 others, $4, 6;   lop3.b32 high, $4, others, 0x88008800, 0xe4;
-        and.b32 $1, low, 0x81c081c0;     shl.b32 low, low, 4;      and.b32 $0, low, 0x81c081c0;
-        and.b32 $3, high, 0x81c081c0;    shl.b32 high, high, 4;    and.b32 $2, high, 0x81c081c0; }""",
-        "=r,=r,=r,=r,r",
-        [words],
-        (gl.int32,) * 4,
-        is_pure=True,
-        pack=1,
-    )
-
-
-@gluon.jit
 def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    first, second, third, fourth = _as_tiny_fp16(words) if SPEC.fp16 else _as_tiny_bf16(words)
+    first, second, third, fourth = as_tiny_fp16(words) if SPEC.fp16 else as_tiny_bf16(words)
     pairs = gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(words.shape[0], 4, 4 * words.shape[2])
     scales = _twice(_twice(scales))
     if HALF is not None:

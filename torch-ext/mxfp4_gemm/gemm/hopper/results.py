@@ -6,8 +6,8 @@ from triton.experimental.gluon import language as gl
 from ..addresses import element, row_scale_offsets
 from ..epilogue import finish, results
 from ..schedule import rows_of_y
+from ..tiny import BF16_HEADROOM, FP16_SCALE
 from . import layouts
-from .decode import BF16_HEADROOM, FP16_SCALE
 from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
