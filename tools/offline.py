@@ -19,7 +19,8 @@ from mxfp4_gemm.runtime import compat, launch, prepare  # noqa: E402
 from mxfp4_gemm.spec.plan import Launch, Target  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
-UNITS = {"gfx950": 256, "gfx942": 304, "sm_80": 108, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 188}
+UNITS = {"gfx90a": 104, "gfx942": 304, "gfx950": 256, "gfx1100": 48, "gfx1201": 32}
+UNITS |= {"sm_75": 40, "sm_80": 108, "sm_86": 82, "sm_89": 142, "sm_90": 132, "sm_100": 148, "sm_120": 188}
 
 
 def target_named(arch: str) -> Target:
@@ -40,7 +41,7 @@ def pretend(target: Target, run: Callable[[Launch, Tensors], Any]) -> Iterator[N
 def specialize(step: Launch, tensors: Tensors, arch: str) -> tuple[GPUTarget, Any, Any, Any, Any]:
     """All that Triton would compile this launch for: the target, options, signature, constants and attributes."""
     if arch.startswith("gfx"):
-        target = GPUTarget("hip", arch, 64)
+        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     else:
         target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     kernel, backend = step.kernel, triton.compiler.make_backend(target)

@@ -39,7 +39,7 @@ class Quantizer(NamedTuple):
 
 
 class Backend(NamedTuple):
-    layout: Layout  # of prepared weights
+    layout: Callable[[Target], Layout]  # of prepared weights
     quantizer: Quantizer
     dependent_launch: bool = False  # its launches may start before the one before them ends
     one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
@@ -86,8 +86,8 @@ def backend_of(target: Target) -> Backend:
 def layout_for(device: torch.device) -> Layout:
     """How the device wants prepared weights."""
     target = target_for(device)
-    return PLAIN if target is None else backend_of(target).layout
+    return PLAIN if target is None else backend_of(target).layout(target)
 
 
 def reads(target: Target | None, layout: str) -> bool:
-    return not BY_NAME[layout].private or (target is not None and backend_of(target).layout.name == layout)
+    return not BY_NAME[layout].private or (target is not None and backend_of(target).layout(target).name == layout)

@@ -353,7 +353,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
 
 
 BACKEND = Backend(
-    layout=SHUFFLED,
+    layout=lambda target: SHUFFLED,
     # A lane converts eight values, and 32 rows by 256 columns make one run of shuffled scales.
     quantizer=Quantizer(kernel=quantize_kernel, lanes=64, shuffled_columns=256),
     row_limit=passes.staged_row_limit,

@@ -1,13 +1,14 @@
 """The plan of a stack's input gradient, on every GPU backend."""
 
 from ..formats.sizes import cdiv
+from ..formats.tiled import TILE_K
 from ..gemm.transposed import transposed_kernel
 from ..spec.plan import Plan, Pointer, Target, chain, strided
 from ..spec.problem import Problem
 from . import passes
 from .schedule import schedule
 
-_BLOCK_M, _BLOCK_N, _BLOCK_K = 64, 32, 128
+_BLOCK_M, _BLOCK_N, _BLOCK_K = 64, 32, TILE_K
 
 
 def plan(problem: Problem, target: Target) -> Plan:

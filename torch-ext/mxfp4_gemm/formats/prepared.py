@@ -1,5 +1,6 @@
 """The layouts in which a weight can lie, and the way into and out of each. Only the plain one is a stored format."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
     unpack: Callable[[torch.Tensor, torch.Tensor, WeightInfo], Pair]  # one matrix
     fits: Callable[[int, int], bool] = lambda n, k: True
     when_ordinary: Mapping[str, int] = {}  # what `pack` adds to the info of ordinary weights
-    private: bool = False  # only `prepare_weight` writes it, and only the backend that declares it reads it
+    private: bool = False  # only `prepare_weight` writes it, and only a backend that declares it reads it
 
 
 PLAIN = Layout(
@@ -35,15 +36,18 @@ PLAIN = Layout(
 SHUFFLED = Layout(
     name="shuffled", shapes=shuffled.shapes, pack=shuffled.pack, unpack=shuffled.unpack, fits=shuffled.fits
 )
-TILED = Layout(
-    name="tiled",
-    shapes=tiled.shapes,
-    pack=tiled.pack,
-    unpack=tiled.unpack,
-    when_ordinary=tiled.WHEN_ORDINARY,
-    private=True,
+TILED, WOVEN = (
+    Layout(
+        name=name,
+        shapes=tiled.shapes,
+        pack=functools.partial(tiled.pack, run=run),
+        unpack=functools.partial(tiled.unpack, run=run),
+        when_ordinary=tiled.WHEN_ORDINARY,
+        private=True,
+    )
+    for name, run in (("tiled", BLOCK), ("woven", tiled.TILE_K))
 )
-LAYOUTS = (PLAIN, SHUFFLED, TILED)
+LAYOUTS = (PLAIN, SHUFFLED, TILED, WOVEN)
 BY_NAME = {layout.name: layout for layout in LAYOUTS}
 
 

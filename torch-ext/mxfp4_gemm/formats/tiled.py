@@ -1,7 +1,10 @@
-"""The tiled layout, which Hopper's kernel reads. `gemm/addresses.py` has its offsets.
+"""The tiled and the woven layout, which 16-bit main loops read. `gemm/addresses.py` has their offsets.
 
-A tile is 64 rows by four blocks, padded with zeros, and a tensor row holds all the tiles of 64 rows. In the scales,
-three things follow the tiles. Kernels read them, so that they need not be compiled for a weight's values.
+A tile is 64 rows by four blocks, padded with zeros, and a tensor row holds all the tiles of 64 rows. The four quarters
+of each run of elements are interleaved, so that nibble i of any 16 bits comes from quarter i. The two layouts differ
+only in that run: a block when tiled, and a tile's four blocks when woven.
+
+Three things follow the scales' tiles. Kernels read them, so that they need not be compiled for a weight's values.
 
 - A summary of 16 bytes: the matrix's shared scale, which is its largest row scale; whether any row's library scale is
   another; whether any row is wide; and whether one of these 64 is. A wide row is not exact in e4m3 under any scale.
@@ -9,6 +12,8 @@ three things follow the tiles. Kernels read them, so that they need not be compi
   otherwise its row scale.
 - Each row's row scale: its largest scale byte, rounded up to an even one. The main kernel divides the row by it, to
   bring its values into the range of e5m2 or fp16.
+
+The woven layout has no library scales, and gives each row scale 16 bits: see `gemm/portable/nvidia.py`.
 """
 
 import torch
@@ -23,7 +28,7 @@ TILE_BLOCKS = 4
 TILE_K = TILE_BLOCKS * BLOCK
 WHEN_ORDINARY = {"moderate_scales": 1, "fits_fp16": 1, "fits_e5m2": 1, "fits_library": 1}
 _MAGNITUDE_BITS = 0x77  # of a byte's two elements
-_SUMMARY_BYTES = 16
+_QUARTERS, _SUMMARY_BYTES = 4, 16
 _TRAILER_BYTES = _SUMMARY_BYTES + 2 * TILE_ROWS
 # How many binades below its row scale a scale may lie for the block to be exact in each type. In FP8 it is then normal
 # numbers too: the tensor cores keep fewer bits of the sums beside subnormals.
@@ -36,9 +41,9 @@ _MODERATE_SCALES = range(9, 136)
 _UNREADABLE_SCALE = _MODERATE_SCALES.stop
 
 
-def _transpose_nibbles(data: torch.Tensor, dimensions: tuple[int, ...], order: tuple[int, ...]) -> torch.Tensor:
+def _transpose_nibbles(data: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     nibbles = torch.stack([data & 15, data >> 4], dim=-1)
-    pairs = nibbles.view(-1, *dimensions).permute(0, *order).reshape(*data.shape, 2)
+    pairs = nibbles.view(-1, rows, columns).mT.reshape(*data.shape, 2)
     return pairs[..., 0] | pairs[..., 1] << 4
 
 
@@ -78,8 +83,7 @@ def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (rows, TILE_ROWS * BLOCK_BYTES * blocks), (rows, TILE_ROWS * blocks + _TRAILER_BYTES)
 
 
-def pack(pieces: list[Pair], info: WeightInfo) -> tuple[list[Pair], WeightInfo]:
-    """Also moves a block's element 8i + 2q + h to nibble 4h + i of word q, where a Hopper thread wants it."""
+def pack(pieces: list[Pair], info: WeightInfo, run: int) -> tuple[list[Pair], WeightInfo]:
     largest, lowest = (torch.cat(parts) for parts in zip(*(_row_ranges(*piece) for piece in pieces), strict=True))
     row_scales = (largest.clamp(max=NAN_SCALE - 1) + 1) // 2 * 2
     shared, least, span = int(row_scales.max()), int(lowest.min()), int((row_scales - lowest).max())
@@ -96,13 +100,16 @@ def pack(pieces: list[Pair], info: WeightInfo) -> tuple[list[Pair], WeightInfo]:
         if info.moderate_scales:
             scales = scales.masked_fill(scales == _UNREADABLE_SCALE, NAN_SCALE)
         trailer = _trailer(ranges[0], ranges[1], shared, least, span > _E4M3_SPAN)
-        tiles = _tile(_transpose_nibbles(data, (4, 4, 2), (2, 3, 1)), TILE_K // 2)
+        if run == TILE_K:
+            trailer[:, _SUMMARY_BYTES:] = _tile(ranges[0].to(torch.int16).view(torch.uint8), 2)
+        tiles = _transpose_nibbles(_tile(data, TILE_K // 2), _QUARTERS, run // _QUARTERS)
         packed.append((tiles, torch.cat([_tile(scales, TILE_BLOCKS), trailer], dim=1)))
     return packed, info
 
 
-def unpack(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Pair:
+def unpack(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo, run: int) -> Pair:
     scales = _untile(scales[:, :-_TRAILER_BYTES], TILE_BLOCKS, info.n, info.k // BLOCK).contiguous()
     if info.moderate_scales:
         scales.masked_fill_(scales == NAN_SCALE, _UNREADABLE_SCALE)
-    return _transpose_nibbles(_untile(data, TILE_K // 2, info.n, info.k // 2), (4, 2, 4), (3, 1, 2)), scales
+    data = _transpose_nibbles(data, run // _QUARTERS, _QUARTERS)
+    return _untile(data, TILE_K // 2, info.n, info.k // 2).contiguous(), scales

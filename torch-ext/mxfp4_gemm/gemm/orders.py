@@ -1,4 +1,4 @@
-"""The orders in which passes leave x's columns, so that they meet the weights as `hopper/decode.py` yields them."""
+"""The orders in which passes leave x's columns, so that they meet the weights as a decode yields them."""
 
 import triton
 import triton.language as tl
@@ -14,4 +14,7 @@ def in_order(tile: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     elif ORDER == "fp8":
         # (run, block, nibble, word, half) -> (run, word, half, block, nibble)
         tile = tile.reshape(RUNS, 4, 4, 4, 2).permute(0, 3, 4, 1, 2).reshape(tile.shape)
+    elif ORDER == "nibbles":
+        # (run, half of a word, nibble) -> (run, nibble, half of a word)
+        tile = tile.reshape(RUNS, 32, 4).permute(0, 2, 1).reshape(tile.shape)
     return tile

@@ -1,6 +1,6 @@
 """Makes tiny 16-bit floats of nibbles with bit operations alone, so that one multiplication then decodes two weights.
 
-These functions are PTX, for any NVIDIA GPU. Result i has a word's nibble i in its low half, and 4 + i in its high half.
+These are PTX, for any NVIDIA GPU. In result i, each 16 bits come from nibble i of the same 16 bits of `words`.
 """
 
 import triton
@@ -23,9 +23,9 @@ def as_tiny_fp16(words: tl.tensor) -> tuple[tl.tensor, ...]:
         and.b32 $3, odd, 0x8e008e00;     shl.b32 odd, odd, 8;      and.b32 $1, odd, 0x8e008e00; }""",
         "=r,=r,=r,=r,r",
         [words],
-        (tl.int32,) * 4,
+        (words.dtype,) * 4,
         is_pure=True,
-        pack=1,
+        pack=32 // words.dtype.primitive_bitwidth,
     )
 
 
@@ -41,7 +41,7 @@ def as_tiny_bf16(words: tl.tensor) -> tuple[tl.tensor, ...]:
         and.b32 $3, high, 0x81c081c0;    shl.b32 high, high, 4;    and.b32 $2, high, 0x81c081c0; }""",
         "=r,=r,=r,=r,r",
         [words],
-        (tl.int32,) * 4,
+        (words.dtype,) * 4,
         is_pure=True,
-        pack=1,
+        pack=32 // words.dtype.primitive_bitwidth,
     )

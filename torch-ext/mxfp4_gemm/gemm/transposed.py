@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .addresses import data_offsets, element, scale_offsets
-from .codec import NAN_SCALE, UNIT_SCALE, decode
+from .codec import NAN_SCALE, UNIT_SCALE, decode, scale_value
 from .dependent_launch import begin_pass
 from .exact import add_product
 from .schedule import locate
@@ -32,6 +32,7 @@ def transposed_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     TILES_K: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    WOVEN: tl.constexpr = W.layout == "woven"  # each byte of a tile then has weights of two blocks
     begin_pass(DEPENDENT)
     matrix, first_m, end = locate((tl.program_id(0) // TILES_K).to(tl.int64), m, stack, BLOCK_M)
     if end == 0:
@@ -46,13 +47,19 @@ def transposed_kernel(
         features = start + tl.arange(0, BLOCK_N).to(tl.int64)
         across, down = features[None, :], features[:, None]
         values = tl.load(element(gradient, rows, across), mask=(rows < end) & (across < N), other=0.0)
-        data = tl.load(w + data_offsets(down, pairs, W), mask=(down < N) & (pairs < K // 2), other=0)
+        data = tl.load(w + data_offsets(down, pairs, W), mask=(down < N) & (WOVEN | (pairs < K // 2)), other=0)
         inside = (down < N) & (blocks < K // 32)
         scales = tl.load(w_scales + scale_offsets(down, blocks, W_SCALES), mask=inside, other=UNIT_SCALE)
         if MODERATE_SCALES:  # there it marks a block of zeros: see `formats/tiled.py`
             scales = tl.where(scales == NAN_SCALE, UNIT_SCALE, scales).to(tl.uint8)
-        total = add_product(total, values, decode(data, scales).to(tl.bfloat16))
-    if W.layout == "tiled":  # a block's element 8i + 2q + h is nibble 4h + i of word q
-        total = total.reshape(total.numel // 32, 4, 2, 4).permute(0, 3, 1, 2).reshape(BLOCK_M, BLOCK_K)
+        if WOVEN:
+            weights = decode(data, tl.full(scales.shape, UNIT_SCALE, tl.uint8)).reshape(BLOCK_N, 32, 4)
+            weights = (weights * scale_value(scales)[:, None, :]).reshape(BLOCK_N, BLOCK_K)
+        else:
+            weights = decode(data, scales)
+        total = add_product(total, values, weights.to(tl.bfloat16))
+    if WOVEN or W.layout == "tiled":  # back from the order of `formats/tiled.py`
+        QUARTER: tl.constexpr = 32 if WOVEN else 8
+        total = total.reshape(total.numel // (4 * QUARTER), QUARTER, 4).permute(0, 2, 1).reshape(BLOCK_M, BLOCK_K)
     columns = tile_k * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(element(y, rows, columns), total.to(y.pointer.dtype.element_ty), mask=(rows < end) & (columns < K))

@@ -34,6 +34,13 @@ class Operand(NamedTuple):
     misalignment: int  # bytes from a 16-byte boundary to its start
     extent: int  # elements from its first to its last
 
+    @property
+    def in_vectors(self) -> bool:
+        """Whether a matrix of bytes lies in aligned runs of 16."""
+        where = self.addressing
+        aligned = (self.misalignment | where.row_stride | where.matrix_stride) % checks.VECTOR_BYTES == 0
+        return aligned and where.column_stride == 1 and not where.fold
+
     def view(self, tensors: Tensors, *shape: int) -> torch.Tensor:
         """The elements that a kernel would reach, as a matrix or a stack, whatever shape their tensor has."""
         strides = self.addressing.matrix_stride, self.addressing.row_stride, self.addressing.column_stride

@@ -9,7 +9,7 @@ from .launches import plan
 __all__ = ["BACKEND", "Config", "candidates", "default_config", "plan", "why_illegal"]
 
 BACKEND = Backend(
-    layout=TILED,
+    layout=lambda target: TILED,
     quantizer=passes.ARITHMETIC_QUANTIZER,
     dependent_launch=True,
     one_sum_order=True,

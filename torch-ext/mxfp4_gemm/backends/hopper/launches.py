@@ -1,10 +1,9 @@
 """The launches that a config makes on Hopper."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from ...formats.mxfp4 import UNIT_SCALE
 from ...formats.prepared import SHUFFLED, TILED
@@ -17,6 +16,7 @@ from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, TensorMap, chain
 from ...spec.problem import Addressing, Epilogue, Operand, Problem, dense
 from .. import passes, portable
+from ..constants import for_kernels
 from ..schedule import schedule, sources
 from ..stand_ins import as_dense
 from .config import FP8_ROUTES, Config, fitted, grid_of, has_row_scales, registers, scale_read, takes_x_as_it_is
@@ -81,23 +81,14 @@ class KernelSpec(NamedTuple):
     baton: bool  # see `gemm/hopper/loop.py`
 
 
-class _Constants(KernelSpec):
-    """Triton 3.6 takes a field of a constant for a constant only if it is wrapped too.
-
-    The items stay plain, because Triton writes them as JSON for its compile hooks.
-    """
-
-    def __getattribute__(self, name: str) -> Any:
-        value = super().__getattribute__(name)
-        return tl.constexpr(value) if name in KernelSpec._fields else value
+_Constants = for_kernels(KernelSpec)
 
 
 def _has_whole_blocks(problem: Problem) -> bool:
     """Whether each block of the weights is an aligned 16 bytes. The portable backend takes any others."""
-    w, scales = problem.w.addressing, problem.w_scales.addressing
+    scales = problem.w_scales.addressing
     odd_scales = scales.layout == SHUFFLED.name and (scales.column_stride != 1 or scales.fold != 0)
-    aligned = (problem.w.misalignment | w.row_stride | w.matrix_stride) % VECTOR_BYTES == 0
-    return aligned and w.column_stride == 1 and not w.fold and not odd_scales
+    return problem.w.in_vectors and not odd_scales
 
 
 def _prepare_x(problem: Problem, target: Target, config: Config, by_library: bool) -> tuple[Plan, Operand, int]:
@@ -149,7 +140,7 @@ def _part(config: Config, planes: int) -> int:
     return 16 if config.route == "bf16" and (config.block_m >= _WIDE_TILE or planes > 1) else 32
 
 
-def _constants(problem: Problem, config: Config, span: int, x: Operand, x_columns: int, repairs: bool) -> _Constants:
+def _constants(problem: Problem, config: Config, span: int, x: Operand, x_columns: int, repairs: bool) -> KernelSpec:
     fp8, planes, steps = config.route in FP8_ROUTES, passes.planes(problem), span // config.block_k
     stages = min(config.stages, 2 * steps)  # twice a tile's steps let the next tile's loads start
     experts = bool(problem.stack and problem.stack.offsets)

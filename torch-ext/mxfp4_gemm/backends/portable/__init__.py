@@ -1,0 +1,15 @@
+"""The backend for every GPU without one of its own: 16-bit matrix instructions, from plain Triton."""
+
+from ...formats.prepared import TILED, WOVEN
+from .. import Backend, passes
+from .chips import chip_of
+from .config import Config, candidates, default_config, why_illegal
+from .launches import plan
+
+__all__ = ["BACKEND", "Config", "candidates", "default_config", "plan", "why_illegal"]
+
+BACKEND = Backend(
+    layout=lambda target: TILED if chip_of(target).amd else WOVEN,
+    quantizer=passes.ARITHMETIC_QUANTIZER,
+    row_limit=passes.staged_row_limit,
+)
