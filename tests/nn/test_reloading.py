@@ -46,7 +46,7 @@ def test_loading_keeps_every_address(layout, load, shift, kind):
     else:
         model = mx.load_quantized(gpt_oss(), state := checkpoint())
     before, state = places(model), other_weights(state, shift)
-    if shift and layout == "tiled":
+    if shift and layout in ("tiled", "woven"):
         with pytest.warns(UserWarning, match=STALE):
             load(model, state)
     else:
@@ -61,7 +61,7 @@ def test_reset_parameters_keeps_every_address(layout):
     layer = layer.to("meta").to_empty(device="cpu")
     layer.load_state_dict(state)
     before = places(layer)
-    if layout == "tiled":
+    if layout in ("tiled", "woven"):
         with pytest.warns(UserWarning, match=STALE):
             layer.reset_parameters()
     else:

@@ -76,6 +76,16 @@ def test_scratch_is_bounded_whatever_the_weight(gpu, m, n, k, dtype, quantize_in
         oracle.assert_close(corner, *oracle.product(x, data, scales, quantize_input))
 
 
+def test_warmup_leaves_the_allocator_with_little_more_than_its_largest_call(hopper):
+    """A block for each size would be dozens of times as much."""
+    m, n, k = 4096, 16384, 128
+    weight = mxfp4_gemm.prepare_weight(*hopper.put(*calls.ones(1, n, k)[1:]))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    mxfp4_gemm.warmup(weight, m)
+    assert torch.cuda.memory_reserved() - before <= 3 * 2 * m * (n + k)
+
+
 @pytest.mark.parametrize("mode, layout", calls.FORMS)
 def test_a_call_holds_nothing_until_the_next_collection(backend, mode, layout):
     function, arguments = calls.bind(mode, layout, *calls.ragged(layout), device=backend.device)

@@ -33,12 +33,13 @@ def compile_together(calls: Callable[[], object], devices: Iterable[torch.device
 def _row_counts(max_m: int, device: torch.device) -> list[int]:
     """Both ends of each size class: Triton also compiles anew when a size stops being a multiple of 16.
 
-    With nothing to compile, an empty call still checks the options.
+    The largest comes first, so that torch's allocator serves the others from its blocks. In rising order it would keep
+    a block for each. With nothing to compile, an empty call still checks the options.
     """
     counts = [0]
     while counts[-1] < max_m and backends.target_for(device):
         counts += sorted({counts[-1] + 1, min(size_class(counts[-1] + 1), max_m)})
-    return counts
+    return counts[::-1]
 
 
 def _warm_weight(weight: Weight, max_m: int, dtype: torch.dtype, options: dict[str, Any]) -> None:
@@ -60,9 +61,9 @@ def _warm_experts(layer: Any, max_m: int, dtype: torch.dtype, top_k: int, expert
     device = layer._weight(layer._slots[0]).device
     sizes = {(tokens, 1) for tokens in _row_counts(max_m, device)}
     sizes |= {(cdiv(picks, top_k), top_k) for picks in _row_counts(max_m * top_k, device)}
-    for (tokens, picks), types in itertools.product(
-        sorted(sizes), ((torch.int32, torch.float32), (torch.int64, dtype))
-    ):
+    largest_first = sorted(sizes, reverse=True)
+    routing_types = (torch.int32, torch.float32), (torch.int64, dtype)
+    for (tokens, picks), types in itertools.product(largest_first, routing_types):
         x = torch.zeros((tokens, layer.hidden_size), dtype=dtype, device=device)
         ids, weights = (torch.full((tokens, picks), -1, dtype=kind, device=device) for kind in types)
         layer.forward(x, ids, weights, expert_map=expert_map)

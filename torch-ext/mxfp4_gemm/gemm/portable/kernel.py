@@ -59,7 +59,7 @@ def portable_kernel(
     total = tl.zeros((SPEC.block_n, SPEC.block_m), tl.float32)
     first = tl.program_id(1) * steps
     for step in range(first, tl.minimum(first + steps, STEPS)):
-        k = step.to(tl.int64) * SPEC.block_k
+        k = tl.cast(step, tl.int64) * SPEC.block_k
         corner = Corner(data=w, scales=w_scales, row=first_n, block=k // 32)
         packed = (amd.load if SPEC.amd else nvidia.load)(corner, row_scales, SPEC)
         for nibble in tl.static_range(4):

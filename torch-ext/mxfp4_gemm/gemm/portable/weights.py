@@ -41,7 +41,7 @@ def load_words(
         offsets = tl.max_contiguous(tl.multiple_of(offsets, [1, 16 // BYTES]), [1, 16 // BYTES])
         return _load(tl.multiple_of(first, 16) + offsets, corner.block + blocks, SPEC)
     else:
-        result = 0
+        result: tl.tensor = 0
         for byte in tl.static_range(BYTES):
             offsets = data_offsets(rows, 16 * corner.block + columns + BYTES * words + byte, SPEC.w)
             result |= _load(corner.data + offsets, corner.block + blocks, SPEC).to(tl.int32) << 8 * byte
