@@ -24,7 +24,9 @@ LAYERS, VOCABULARY, ROUNDS = 8, 32768, 5
 LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 LOOPBACK |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _WEIGHT_SCALES = 119, 121  # bytes, which give the weights a standard deviation near 0.02
-_LEAST_AGREEMENT = 0.7  # of first tokens with stock's. Random weights leave many near ties
+# Of first tokens with stock's. Random weights leave many near ties: in plain torch, rounding the experts' inputs to FP8
+# changes over a third of them. A wrong kernel changes nearly all.
+_LEAST_AGREEMENT = 0.5
 
 
 class Load(NamedTuple):
@@ -78,8 +80,7 @@ def serve(folder: str, mode: str, options: dict[str, Any], pipe: Connection) -> 
     (methods,) = engine.apply_model(lambda model: [getattr(each, "quant_method", None) for each in model.modules()])
     if any(type(method).__module__.startswith("mxfp4_vllm") for method in methods) != bool(mode):
         raise SystemExit('The plugin did not take the layers: pip install ".[vllm]"')
-    while True:
-        load, seed = pipe.recv()
+    for load, seed in iter(pipe.recv, None):
         tokens = torch.randint(VOCABULARY, (load.batch, load.prompt), generator=torch.Generator().manual_seed(seed))
         choices = SamplingParams(temperature=0, max_tokens=load.new, ignore_eos=True, detokenize=False)
         prompts, start = [{"prompt_token_ids": row} for row in tokens.tolist()], time.perf_counter()
@@ -135,6 +136,8 @@ def main() -> None:
             context.Process(target=serve, args=(folder, mode, arguments.options, theirs), daemon=True).start()
             theirs.close()
         results |= measure(pipes)
+        for pipe in pipes.values():
+            pipe.send(None)
     arguments.output.mkdir(parents=True, exist_ok=True)
     path = arguments.output / f"{results['gpu'].lower().replace(' ', '-')}-serving.json"
     path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")

@@ -25,13 +25,13 @@ build.write_source_ops()
 import timing  # noqa: E402
 from mxfp4_gemm import backends  # noqa: E402
 from mxfp4_gemm.backends import tuning  # noqa: E402
-from mxfp4_gemm.formats import prepared  # noqa: E402
+from mxfp4_gemm.spec.plan import Target  # noqa: E402
 from tune_cases import Case  # noqa: E402
 from tune_compile import Workers  # noqa: E402
 from tune_search import Outcome, Timer, say, search  # noqa: E402
 from workload import SHAPES, Shape, Workload, parse_shape  # noqa: E402
 
-MODES, LAYOUTS = tuple(tuning.MODES), tuple(prepared.BY_NAME)
+MODES, LAYOUTS = tuple(tuning.MODES), tuning.LAYOUT_NAMES
 _MOST_JOBS = 16  # by default: each is a process with its own torch
 
 
@@ -53,14 +53,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cases(shapes: Sequence[Shape], modes: Sequence[str], layouts: Sequence[str], device: torch.device) -> list[Case]:
+def _cases(shapes: Sequence[Shape], modes: Sequence[str], layouts: Sequence[str], target: Target) -> list[Case]:
     """Shapes that share an entry of the table are tuned once, at the largest of their Ms."""
     distinct: dict[tuple[int, int, int], Shape] = {}
     for shape in shapes:
         entry = tuning.bucket(shape.m), shape.n, shape.k
         distinct[entry] = max(shape, distinct.get(entry, shape))
     cases = itertools.starmap(Case, itertools.product(distinct.values(), dict.fromkeys(modes), dict.fromkeys(layouts)))
-    return [case for case in cases if case.is_reachable(device)]
+    return [case for case in cases if case.is_reachable(target)]
 
 
 def _open_table(path: Path) -> dict[str, Any] | None:
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda", timer: Timer =
     if target is None:
         sys.exit("The tuner needs a GPU, and torch sees none.")
     shapes, modes, layouts = arguments.shapes or SHAPES, arguments.mode or MODES, arguments.layout or LAYOUTS
-    if not (cases := _cases(shapes, modes, layouts, torch.device(device))):
+    if not (cases := _cases(shapes, modes, layouts, target)):
         parser.error(f"on {target.arch}, no function takes these shapes in that mode and layout: see docs/tuning.md")
     try:
         output = tuning.expand_home(arguments.output).resolve()

@@ -11,8 +11,9 @@ import mxfp4_gemm
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.formats import mxfp4
-from mxfp4_gemm.formats.prepared import BY_NAME, PLAIN, WeightInfo, pack
+from mxfp4_gemm.formats.prepared import BY_NAME, LAYOUTS, PLAIN, WeightInfo, pack
 from mxfp4_gemm.formats.shuffled import SCALE_GROUP, pack_scales
+from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 from workload import Product, Shape, Workload
 
@@ -37,24 +38,25 @@ class Case(NamedTuple):
     def product(self) -> Product:
         return "fp8" if self.mode == "w4a8" else self.mode != "weight_only"
 
-    def is_reachable(self, device: torch.device) -> bool:
-        """Whether any public function makes this product on `device`."""
+    def is_reachable(self, target: Target) -> bool:
+        """Whether any public function makes this product on `target`."""
         _, n, k = self.shape
         if not self.needs_prepared_weight:
             return BY_NAME[self.layout].fits(n, k)
-        prepared = backends.layout_for(device)
-        return self.mode != "prequantized" and (prepared if prepared.fits(n, k) else PLAIN).name == self.layout
+        own = backends.backend_of(target).layout(target)
+        return self.mode != "prequantized" and tuning.listed_as(own if own.fits(n, k) else PLAIN, target) == self.layout
 
 
 def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tuple[Problem, list[Call]]:
     """The problem that the backend will be given, and calls that write `y`, each from its own copy of the weights."""
-    problem = tuning.example(case.mode, case.layout, *case.shape)
     if case.needs_prepared_weight:
         prepared = [mxfp4_gemm.prepare_weight(work.data, work.scales) for _ in range(copies)]
         matmul = functools.partial(mxfp4_gemm.matmul, work.x, quantize_input=case.product, out=y)
-        problem = dataclasses.replace(problem, weight_info=prepared[0]._info)
+        info = prepared[0]._info
+        problem = dataclasses.replace(tuning.example(case.mode, LAYOUTS[info.layout].name, *case.shape), weight_info=info)
         return problem, [functools.partial(matmul, weight) for weight in prepared]
 
+    problem = tuning.example(case.mode, case.layout, *case.shape)
     problem = dataclasses.replace(problem, weight_info=WeightInfo())  # nothing is known of these weights' scales
     shuffled = case.layout == "shuffled"
     multiply: Callable[..., torch.Tensor]

@@ -150,6 +150,7 @@ def with_entry_1(path, changes):
         ({"arch": "gfx942"}, "backend cdna4 doesn't serve gfx942; expected portable"),
         ({"arch": "sm_90"}, "backend cdna4 doesn't serve sm_90; expected hopper"),
         ({"layout": "tiled"}, "no function multiplies prequantized x by tiled weights"),
+        ({"layout": "tiled", "mode": "w4a4", "backend": "portable"}, "no entries for tiled weights; expected plain"),
         pytest.param({"layout": "tiled", "mode": "w4a4"}, "cdna4 doesn't read tiled weights", marks=needs_triton),
     ],
 )
@@ -233,7 +234,7 @@ def test_an_entry_overrides_the_shipped_one_for_its_own_shapes_only(path, monkey
 @needs_triton
 @pytest.mark.parametrize("arch, applies", [("sm_80", True), ("sm_89", False)])
 def test_an_entry_serves_one_architecture(path, monkeypatch, arch, applies):
-    problem = tuning.example("weight_only", "plain", 16, 4096, 4096)
+    problem = tuning.example("weight_only", "woven", 16, 4096, 4096)
     monkeypatch.setenv(tuning.VARIABLE, str(path))
     plan = plan_of(problem, backends.target_of(arch, 108))
     assert (plan.launches[0].grid == (128, 4, 1)) == applies

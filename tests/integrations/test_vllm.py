@@ -26,7 +26,7 @@ LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TEL
 LOOPBACK |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 PLAIN = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
 CPU = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-MAX_TOKENS = 300 if ON_GPU else 64
+MAX_TOKENS = 256 if ON_GPU else 64  # the writers' checkpoints have no more positions
 PROMPTS = [[(7 * place + length) % 90 + 3 for place in range(length)] for length in (1, 5, 19, 40)]
 GRAPHS = pytest.param({"enforce_eager": False}, marks=needs_gpu, id="graphs")
 

@@ -36,8 +36,10 @@ def test_the_log_has_the_tile_the_launches_and_the_scratch(log):
     with offline.pretend(offline.target_named("sm_80"), lambda *_: None):
         calls.multiply("weight_only", "shuffled", *calls.operands(4, 64, 1024), config={"NUM_KSPLIT": 2})
     (line,) = log()
-    assert "backend portable on sm_80" in line and "tile: Config(block_m=16," in line
-    assert f"launches: portable_kernel(1, 2, 1), reduce_kernel(1, 1, 1); scratch: {2 * 4 * 64 * 4} bytes" in line
+    assert "backend portable on sm_80" in line and "tile: Config(block_m=8," in line
+    staged, partials = 4 * 1024 * 2, 2 * 4 * 64 * 4
+    assert "launches: expand_kernel(4, 1, 1), portable_kernel(1, 2, 1), reduce_kernel(1, 1, 1)" in line
+    assert f"scratch: {staged + partials} bytes" in line
 
 
 @pytest.mark.parametrize("value, expected", [("portable", "portable"), ("", "hopper")])

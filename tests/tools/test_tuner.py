@@ -21,15 +21,16 @@ from calls import QUANTIZE_INPUT
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import portable, tuning
 from mxfp4_gemm.backends.portable import Config
+from mxfp4_gemm.formats.prepared import WOVEN, WeightInfo
 from workload import Shape, Workload
 
 CPU = torch.device("cpu")
 AMPERE = offline.target_named("sm_80")
 KEY = tuning.Key("portable", "sm_80", "weight_only", "plain", 40, 256)
 DEFAULT = Config(16, 64, 128, 1, 4, 3)
-SLOW, FAST, FASTEST = (Config(16, block_n, 64, 1, 4, 2) for block_n in (16, 32, 64))
-SPLIT = Config(16, 16, 64, 2, 4, 2)
-ILLEGAL = Config(16, 48, 64, 1, 4, 2)
+SLOW, FAST, FASTEST = (Config(16, block_n, 128, 1, 4, 2) for block_n in (16, 32, 64))
+SPLIT = Config(16, 16, 128, 2, 4, 2)
+ILLEGAL = Config(16, 48, 128, 1, 4, 2)
 
 
 class StandIn:
@@ -44,13 +45,15 @@ class StandIn:
         if "partials" in step.arguments:
             tensors["y"].copy_(tensors["partials"].sum(0))
             return
-        tile = (step.arguments[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
+        spec = step.arguments["SPEC"]
+        tile = spec.block_m.value, spec.block_n.value, spec.block_k.value
         config = Config(*tile, step.grid[1], step.options["num_warps"], step.options["num_stages"])
         self.ran.append(config)
         fault = self.faults.get(config)
         if fault == "raises":
             raise RuntimeError("out of shared memory")
-        product, _ = oracle.product(tensors["x"], tensors["w"], tensors["w_scales"], False)
+        weights = WOVEN.unpack(tensors["w"], tensors["w_scales"], WeightInfo(n=spec.n.value, k=spec.k.value))
+        product, _ = oracle.product(tensors["x"], *weights, False)
         if fault == "one element" or (fault == "when repeated" and self.ran.count(config) > 1):
             product[-1, -1] += 0.1
         if config.splits > 1:
@@ -96,8 +99,8 @@ def test_the_fastest_is_written_and_the_package_then_uses_it(gpu, monkeypatch, c
     assert "2.00 µs, untuned 9.00 µs (4 configs, 0 rejected)" in printed.out
 
     monkeypatch.setenv(tuning.VARIABLE, str(gpu.output))
-    weight = mxfp4_gemm.prepare_weight(*oracle.quantize(torch.ones(40, 256)))
     with offline.pretend(AMPERE, gpu.launch):
+        weight = mxfp4_gemm.prepare_weight(*oracle.quantize(torch.ones(40, 256)))
         for m in (4, 5):
             mxfp4_gemm.matmul(torch.ones(m, 256, dtype=torch.bfloat16), weight)
     assert gpu.ran[-2:] == [FASTEST, DEFAULT]
@@ -118,7 +121,7 @@ def test_a_faulty_config_loses_however_fast(gpu, capsys, fault, reason):
     assert gpu.tune() == {KEY: {4: FAST}}
     printed = capsys.readouterr()
     (line,) = (line for line in printed.err.splitlines() if "rejected" in line)
-    assert "block_n=64 block_k=64" in line and reason in line and "1 rejected" in printed.out
+    assert "block_n=64 block_k=128" in line and reason in line and "1 rejected" in printed.out
 
 
 @pytest.mark.parametrize("fault, winner", [(None, SPLIT), ("unwritten", FASTEST)])
@@ -237,7 +240,7 @@ def test_each_case_makes_the_problem_that_it_is_tuned_as(monkeypatch, arch, shap
     monkeypatch.setattr(backends.module_of(target), "plan", record)
     with offline.pretend(target, None):
         cases = [tune_cases.Case(shape, *form) for form in itertools.product(tune.MODES, tune.LAYOUTS)]
-        cases = [case for case in cases if case.is_reachable(CPU)]
+        cases = [case for case in cases if case.is_reachable(target)]
         assert {case[1:] for case in cases} == forms
         for case in cases:
             problem, (call,) = tune_cases.make_calls(case, work, y, 1)

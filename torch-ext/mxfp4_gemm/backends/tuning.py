@@ -10,7 +10,7 @@ import torch
 
 from ..formats import shuffled
 from ..formats.mxfp4 import BLOCK
-from ..formats.prepared import BY_NAME, LAYOUTS, PLAIN, SHUFFLED, Layout, WeightInfo
+from ..formats.prepared import BY_NAME, LAYOUTS, PLAIN, SHUFFLED, TILED, Layout, WeightInfo
 from ..formats.sizes import next_power_of_two
 from ..spec.plan import Target
 from ..spec.problem import Epilogue, Format, Input, Problem, dense
@@ -25,6 +25,7 @@ MODES = {
     "weight_only": (Format.FLOAT, None),
     "prequantized": (Format.MXFP4, None),
 }
+LAYOUT_NAMES = PLAIN.name, SHUFFLED.name, TILED.name
 _ARCH = re.compile(r"sm_[1-9][0-9]{1,2}|gfx[1-9][0-9]{1,2}[0-9a-f]")  # as `target_for` spells them
 _QUOTED_CHARACTERS = 20  # of a file that is not JSON, from where it goes wrong
 
@@ -51,8 +52,13 @@ def mode_of(x: Input) -> str:
     return next(mode for mode, formats in MODES.items() if formats == (x.given, x.quantize_to))
 
 
+def listed_as(layout: Layout, target: Target) -> str:
+    """A table's name for a layout. The portable backend's entries for plain weights serve its prepared ones too."""
+    return PLAIN.name if layout.private and target.backend == FALLBACK else layout.name
+
+
 def key_of(problem: Problem, target: Target) -> Key:
-    mode, layout = mode_of(problem.x), problem.w.addressing.layout
+    mode, layout = mode_of(problem.x), listed_as(BY_NAME[problem.w.addressing.layout], target)
     return Key(backend=target.backend, arch=target.arch, mode=mode, layout=layout, n=problem.n, k=problem.k)
 
 
@@ -117,7 +123,7 @@ def _shape(entry: Any) -> tuple[Key, int]:
     if not isinstance(entry, dict):
         raise ValueError("expected an object")
     backend, arch = _field(entry, "backend", str, NAMES), _field(entry, "arch", str)
-    mode, layout = _field(entry, "mode", str, tuple(MODES)), _field(entry, "layout", str, tuple(BY_NAME))
+    mode, layout = _field(entry, "mode", str, tuple(MODES)), _field(entry, "layout", str, LAYOUT_NAMES)
     m, n, k = (_field(entry, name, int) for name in "mnk")
     if min(m, n, k) < 1 or m != bucket(m) or k % BLOCK:
         raise ValueError(f"m, n, k are {m}, {n}, {k}; expected them positive, m a power of two and k a multiple of 32")
@@ -131,6 +137,8 @@ def _why_unreachable(key: Key, target: Target) -> str | None:
         return f"backend {key.backend} doesn't serve {key.arch}; expected {native}"
     if BY_NAME[key.layout].private and MODES[key.mode][0] is not Format.FLOAT:
         return f"no function multiplies {key.mode} x by {key.layout} weights"
+    if (listed := listed_as(BY_NAME[key.layout], target)) != key.layout:
+        return f"backend {key.backend} has no entries for {key.layout} weights; expected {listed}"
     if has_triton() and not reads(target, key.layout):
         return f"backend {key.backend} doesn't read {key.layout} weights"
     return None

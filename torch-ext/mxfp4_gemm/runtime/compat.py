@@ -72,6 +72,11 @@ def scaled_mm(
     torch._scaled_mm(x, w.T, x_factors, w_factors, out_dtype=y.dtype, use_fast_accum=False, out=y)
 
 
+def mm_in_fp32(x: torch.Tensor, w: torch.Tensor, sums: torch.Tensor) -> None:
+    """For a 16-bit result, torch would let the library round its partial sums to 16 bits too."""
+    torch.mm(x, w.T, out_dtype=torch.float32, out=sums)
+
+
 def settle_cache_key(function: Any) -> None:
     """Lets another process find a kernel in Triton's disk cache, whatever each compiled before it.
 

@@ -11,7 +11,7 @@ from triton import AsyncCompileMode, knobs
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..spec.checks import DATA, SCALES
-from ..spec.plan import RECORDS, Launch, Plan, Pointer, ScaledMatmul, Target, TensorMap
+from ..spec.plan import RECORDS, Launch, Matmul, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
 from . import compat, direct
 from .prepare import tensor_map
@@ -56,9 +56,19 @@ def start(launch: Launch, tensors: Tensors) -> Any:
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
 
 
-def _multiply(step: ScaledMatmul, tensors: Tensors) -> None:
-    x, w, x_factors, w_factors = (tensors[name] for name in step)
-    compat.scaled_mm(x, w, x_factors, w_factors, tensors["y"].view(len(x), len(w)))
+def _multiply(step: ScaledMatmul | Matmul, tensors: Tensors) -> None:
+    if isinstance(step, Matmul):
+        x = step.x.view(tensors, len(tensors[step.sums]), step.columns).detach()
+        compat.mm_in_fp32(x, tensors[step.w][:, : step.columns], tensors[step.sums])
+    else:
+        x, w, x_factors, w_factors = (tensors[name] for name in step)
+        compat.scaled_mm(x, w, x_factors, w_factors, tensors["y"].view(len(x), len(w)))
+
+
+def _library_operands(step: Launch | ScaledMatmul | Matmul) -> tuple[str, ...]:
+    if isinstance(step, Matmul):
+        return step.x.name, step.w, step.sums
+    return step if isinstance(step, ScaledMatmul) else ()
 
 
 def _with_rows(launch: Launch, rows: Any) -> Launch:
@@ -80,7 +90,7 @@ class Program:
         self.plan, self._arch, self._device = plan, target.arch, device
         self._index = index_of(device)
         # The result, and what torch's own functions read, must be tensors even when the plan is repeated.
-        kept = {plan.result, *(name for step in plan.launches if isinstance(step, ScaledMatmul) for name in step)}
+        kept = {plan.result, *(name for step in plan.launches for name in _library_operands(step))}
         self._kept = [buffer for buffer in plan.buffers if buffer.name in kept]
         self._repeat: direct.Repeat | None = None
         # From Triton 3.8 a kernel that nothing holds is unloaded, and Triton's cache drops one when threads race to it.
@@ -101,7 +111,7 @@ class Program:
         """Goes through Triton, and keeps what it takes to repeat the plan directly."""
         steps: list[direct.Step] = []
         for step in self.plan.launches:
-            if isinstance(step, ScaledMatmul):
+            if not isinstance(step, Launch):
                 _multiply(step, tensors)
                 steps.append((_multiply, (step, direct.TENSORS)))
                 continue

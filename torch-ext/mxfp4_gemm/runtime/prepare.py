@@ -83,7 +83,7 @@ def _program(plan: Plan, target: Target, device: torch.device, work: str) -> Run
     from .launch import Program  # needs Triton, which a CPU may lack
 
     if _log.isEnabledFor(logging.DEBUG):
-        steps = (f"{s.kernel.__name__}{s.grid}" if isinstance(s, Launch) else "cuBLAS" for s in plan.launches)
+        steps = (f"{s.kernel.__name__}{s.grid}" if isinstance(s, Launch) else "BLAS" for s in plan.launches)
         scratch = sum(buffer.nbytes for buffer in plan.buffers)
         _log.debug(
             "backend %s on %s: %s; launches: %s; scratch: %d bytes", *target[:2], work, ", ".join(steps), scratch

@@ -108,8 +108,17 @@ class ScaledMatmul(NamedTuple):
     w_factors: str
 
 
+class Matmul(NamedTuple):
+    """sums = x @ w[:, :columns].T by the vendor's library, from 16-bit operands into fp32. The last two are buffers."""
+
+    x: Operand
+    columns: int
+    w: str
+    sums: str
+
+
 class Plan(NamedTuple):
-    launches: tuple[Launch | ScaledMatmul, ...] = ()
+    launches: tuple[Launch | ScaledMatmul | Matmul, ...] = ()
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
     # The M that it was made for, if it serves any other of that size class too, given as each launch's `m`.
@@ -128,7 +137,7 @@ def strided(matrix: Operand | None) -> Strided | None:
 
 
 def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
-    """With other names for some of its tensors and buffers. It has no `ScaledMatmul`."""
+    """With other names for some of its tensors and buffers. All its steps are launches."""
 
     def rename(value: Any) -> Any:
         if isinstance(value, Pointer):

@@ -1,6 +1,7 @@
 """The portable backend's configs: which are legal, the heuristic, and what the tuner tries."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +11,14 @@ from ...formats.tiled import TILE_K
 from ...spec.plan import Target
 from ...spec.problem import Problem
 from .. import passes
+from . import library
 from .chips import chip_of
+
+_TALLEST = 64  # of the heuristic's tiles
+_SHORTEST_LIBRARY_SUM = 1024  # with a shorter K, the pass over the sums takes longer than the library saves
+_MOST_SPLITS, _MOST_PARTIAL_BYTES = 16, 24_000_000
+_WAITING = 0.5  # how much longer a step takes where no other program hides its loads
+_REDUCTION_STEPS, _PARTIAL_STEPS = 2, 3  # for that launch, and for each program's sums on their way to it
 
 
 class Config(NamedTuple):
@@ -20,6 +28,7 @@ class Config(NamedTuple):
     splits: int
     warps: int
     stages: int
+    library: bool = False  # the route of `library.py`, which has no use for the other fields
 
 
 def _shared_bytes(config: Config, problem: Problem) -> int:
@@ -38,30 +47,58 @@ def fitted(config: Config, problem: Problem, target: Target) -> Config:
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
-    block_m, block_n, block_k, splits, warps, stages = config
+    block_m, block_n, block_k, splits, warps, stages, _ = config
     if block_m not in (8, 16, 32, 64, 128) or block_n not in (16, 32, 64, 128, 256):
         return "block_m must be a power of two from 8 to 128, and block_n from 16 to 256"
     if block_k not in (64, 128, 256, 512):
         return "block_k must be 64, 128, 256 or 512"
     if warps not in (2, 4, 8) or not 1 <= stages <= 6 or not 1 <= splits <= 64:
         return "warps must be 2, 4 or 8, stages 1 to 6, and splits 1 to 64"
+    if config.library:
+        return library.why_not(problem, target)
     if _shared_bytes(fitted(config, problem, target), problem) > chip_of(target).shared_bytes:
         return "the tiles do not fit in shared memory"
     return None
 
 
+def _splits(config: Config, problem: Problem, target: Target) -> int:
+    """The count that takes the least time, in steps of the loop. The constants were fitted on an H100."""
+    tiles, steps = cdiv(problem.m, config.block_m) * cdiv(problem.n, config.block_n), cdiv(problem.k, config.block_k)
+
+    def time(splits: int) -> float:
+        programs_per_unit = splits * tiles / target.units
+        reduction = _REDUCTION_STEPS + _PARTIAL_STEPS * programs_per_unit if splits > 1 else 0
+        return cdiv(steps, splits) * (math.ceil(programs_per_unit) + _WAITING) + reduction
+
+    # The partial sums have rows for the picks of other ranks' experts too.
+    ranks = max(cdiv(problem.stack.routed_among, problem.stack.matrices), 1) if problem.stack else 1
+    most = min(max(_MOST_PARTIAL_BYTES // (4 * ranks * problem.m * problem.n), 1), _MOST_SPLITS)
+    return min(range(1, most + 1), key=time)
+
+
+def _tile(problem: Problem, target: Target) -> Config:
+    block_m = min(next_power_of_two(problem.m), _TALLEST // passes.planes(problem))
+    if not chip_of(target).amd:
+        block_m = max(block_m, 8)
+        return Config(block_m=block_m, block_n=128, block_k=128, splits=1, warps=4, stages=4 if block_m <= 16 else 3)
+    # Triton gives each wave its own rows of the weights only in a tile this wide. Others decode them more than once.
+    block_m = max(block_m, 16)
+    block_k, warps = 256 if block_m == 16 else 128, 8 if block_m == _TALLEST else 4
+    return Config(block_m=block_m, block_n=4 * block_m, block_k=block_k, splits=1, warps=warps, stages=2)
+
+
 def default_config(problem: Problem, target: Target) -> Config:
-    block_m = min(max(next_power_of_two(problem.m), 16), 128 // passes.planes(problem))
-    block_n, block_k = (64, 256) if block_m <= 16 else (128, 128)
-    tiles = cdiv(next_power_of_two(problem.m), block_m) * cdiv(problem.n, block_n)
-    splits = max(1, min(2 * target.units // tiles, problem.k // 1024, 16))
-    return Config(
-        block_m=block_m, block_n=block_n, block_k=block_k, splits=splits, warps=8 if block_m == 128 else 4, stages=3
-    )
+    config, rows = _tile(problem, target), chip_of(target).library_rows
+    if rows and problem.m > rows and problem.k >= _SHORTEST_LIBRARY_SUM and not library.why_not(problem, target):
+        return config._replace(library=True)
+    return config._replace(splits=_splits(config, problem, target))
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Config]:
     default = default_config(problem, target)
+    if problem.m > _TALLEST:
+        yield default._replace(library=True)
     splits = {max(default.splits // 2, 1), default.splits, min(2 * default.splits, cdiv(problem.k, 512))}
-    rows = {default.block_m, max(default.block_m // 2, 16)}
-    return itertools.starmap(Config, itertools.product(rows, (32, 64, 128), (128, 256), splits, (4, 8), (2, 3, 4)))
+    rows = {default.block_m, 2 * default.block_m if problem.m > default.block_m else max(default.block_m // 2, 8)}
+    tiles = itertools.product(rows, (64, 128, 256), (128, 256), splits, (4, 8), (2, 3, 4))
+    yield from itertools.starmap(Config, tiles)

@@ -1,4 +1,4 @@
-"""The portable backend's plan: a pass over x if it needs one, the main launch, and the reduction if K is split."""
+"""The portable backend's plan: a pass over x if it needs one, and then the main kernel or the library's route."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from ...spec.problem import Addressing, Epilogue, Format, Problem, dense
 from .. import passes
 from ..constants import for_kernels
 from ..schedule import schedule, sources
+from . import library
 from .chips import chip_of
 from .config import Config, fitted
 
@@ -45,7 +46,7 @@ _Constants = for_kernels(KernelSpec)
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
-    config = fitted(config, problem, target)
+    config = config._replace(**library.TILE) if config.library else fitted(config, problem, target)
     chip, n, k, planes = chip_of(target), problem.n, problem.k, passes.planes(problem)
     prepared = BY_NAME[problem.w.addressing.layout].private
     span, padded_k = passes.span_of(problem, config.splits, config.block_k), round_up(k, TILE_K)
@@ -53,7 +54,6 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     if problem.x.multiplied_as is not Format.FLOAT or planes > 1 or not prepared:
         first = passes.stage(problem.ungathered, target, TILE_K, None if prepared else "nibbles")
         x, x_columns = dense("staged", passes.staged_dtype(problem), x_rows, padded_k), padded_k
-    listing, row_tiles, stack = schedule(problem, target, config.block_m)
     spec = _Constants(
         n=n,
         k=k,
@@ -71,6 +71,9 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         block_n=config.block_n,
         block_k=config.block_k,
     )
+    if config.library:
+        return chain(first, library.plan(problem, x, spec))
+    listing, row_tiles, stack = schedule(problem, target, config.block_m)
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
         arguments = dict(

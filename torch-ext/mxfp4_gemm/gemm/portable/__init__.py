@@ -1,6 +1,6 @@
 """The main kernel of every GPU without one of its own, in plain Triton. Only the decode differs between vendors.
 
-`amd.py` and `nvidia.py` have the same four functions:
+`amd.py` and `nvidia.py` have the same four functions, and `operands.py` chooses between them:
 
     load_row_scales     for fp16, what each row of the weights is divided by, in the shape that `load` takes
     load                a step's weights, still packed

@@ -9,20 +9,10 @@ import triton
 import triton.language as tl
 
 from ..addresses import BAND_ROWS, banded_tile, element
-from ..codec import UNIT_SCALE, scale_value
 from ..epilogue import finish
 from ..schedule import locate, row_tiles, rows_of_y
-from . import amd, nvidia
+from .operands import columns_of, decode, load, load_row_scales, restore
 from .weights import Corner
-
-
-@triton.jit
-def _columns(NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    """Of a step's x, those that meet this nibble of each word. For raw weights a pass has woven x."""
-    QUARTER: tl.constexpr = 8 if SPEC.w.layout == "tiled" else 32
-    words = tl.arange(0, SPEC.block_k // 4)
-    columns = words // QUARTER * (4 * QUARTER) + NIBBLE * QUARTER + words % QUARTER
-    return tl.max_contiguous(tl.multiple_of(columns, QUARTER), QUARTER)[:, None]
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
@@ -53,27 +43,23 @@ def portable_kernel(
     rows, first_n = first_m + tl.arange(0, SPEC.block_m), tile_n.to(tl.int64) * SPEC.block_n
     x_rows = rows if sources is None else tl.load(sources + rows, mask=rows < end, other=0).to(tl.int64)
     features = first_n + tl.arange(0, SPEC.block_n)
-    row_scales = UNIT_SCALE
-    if SPEC.fp16:
-        row_scales = (amd.load_row_scales if SPEC.amd else nvidia.load_row_scales)(w_scales, first_n, SPEC)
+    row_scales = load_row_scales(w_scales, first_n, SPEC)
     total = tl.zeros((SPEC.block_n, SPEC.block_m), tl.float32)
     first = tl.program_id(1) * steps
     for step in range(first, tl.minimum(first + steps, STEPS)):
         k = tl.cast(step, tl.int64) * SPEC.block_k
         corner = Corner(data=w, scales=w_scales, row=first_n, block=k // 32)
-        packed = (amd.load if SPEC.amd else nvidia.load)(corner, row_scales, SPEC)
+        packed = load(corner, row_scales, SPEC)
         for nibble in tl.static_range(4):
-            columns, present = _columns(nibble, SPEC).to(tl.int64), (rows < end)[None, :]
+            columns, present = columns_of(nibble, SPEC)[:, None].to(tl.int64), (rows < end)[None, :]
             if SPEC.x_columns % SPEC.block_k:
                 present &= k + columns < SPEC.x_columns
             pointers = element(x, x_rows[None, :], columns) + k * x.column_stride
-            weights = (amd.decode if SPEC.amd else nvidia.decode)(packed, nibble, SPEC)
+            weights = decode(packed, nibble, SPEC)
             if plane_stride is not None:
                 total = tl.dot(weights, tl.load(pointers + plane_stride, mask=present, other=0.0), total)
             total = tl.dot(weights, tl.load(pointers, mask=present, other=0.0), total)
-    total = (amd.restore if SPEC.amd else nvidia.restore)(total, w_scales, first_n, SPEC).T
-    if x_row_scales is not None:
-        total *= scale_value(tl.load(x_row_scales + x_rows, mask=rows < end, other=UNIT_SCALE))[:, None]
+    total = restore(total, w_scales, first_n, x_row_scales, x_rows, rows < end, SPEC)
     rows, outputs = rows[:, None], features[None, :]
     inside = (rows < end) & (outputs < SPEC.n)
     finish(total, rows_of_y(split * m + rows, matrix, m, stack), outputs, inside, matrix, output, EPILOGUE)
