@@ -64,6 +64,13 @@ def hopper(monkeypatch):
 
 
 @pytest.fixture
+def portable(monkeypatch):
+    if not NATIVE:
+        pytest.skip("needs a GPU")
+    yield from _select("portable", monkeypatch)
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """Each launch on the GPU, with its compiled kernel."""
     from mxfp4_gemm.runtime import launch

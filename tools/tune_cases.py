@@ -53,7 +53,9 @@ def make_calls(case: Case, work: Workload, y: torch.Tensor, copies: int) -> tupl
         prepared = [mxfp4_gemm.prepare_weight(work.data, work.scales) for _ in range(copies)]
         matmul = functools.partial(mxfp4_gemm.matmul, work.x, quantize_input=case.product, out=y)
         info = prepared[0]._info
-        problem = dataclasses.replace(tuning.example(case.mode, LAYOUTS[info.layout].name, *case.shape), weight_info=info)
+        problem = dataclasses.replace(
+            tuning.example(case.mode, LAYOUTS[info.layout].name, *case.shape), weight_info=info
+        )
         return problem, [functools.partial(matmul, weight) for weight in prepared]
 
     problem = tuning.example(case.mode, case.layout, *case.shape)

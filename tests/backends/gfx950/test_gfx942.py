@@ -11,12 +11,13 @@ import isa_report
 import mxfp4_gemm
 import oracle
 from calls import FORMS, ragged
+from mxfp4_gemm.backends import portable
 
 from .cases import check, kernels, pinned_triton
-from .device import mi300
+from .device import MI300, mi300
 from .errors import OutOfBounds, Race
 
-DOCUMENTED_COUNT = 15349
+DOCUMENTED_COUNT = 4729
 
 
 @pytest.mark.parametrize("mode, layout", [*FORMS, ("w4a8", "prepared")])
@@ -39,6 +40,24 @@ def test_split_k_with_a_bias_and_an_activation():
         y = mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), bias=bias, activation="gelu")
     oracle.assert_close(y, *oracle.finish(*oracle.product(x, data, scales, False), bias, "gelu"))
     assert kernels(runs)[-1] == "reduce"
+
+
+@pytest.mark.parametrize(
+    "mode, layout, dtype",
+    [
+        ("weight_only", "prepared", torch.float16),
+        ("w4a8", "prepared", torch.bfloat16),
+        ("w4a4", "plain", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_the_passes_around_the_library(force_config, monkeypatch, mode, layout, dtype):
+    """In two panels, of which the second overhangs the weights."""
+    shape = 37, 1100, 160
+    monkeypatch.setattr(portable.library, "_most_tiles", lambda problem: 5)
+    force_config(MI300, mode, "plain", *shape, portable.Config(16, 64, 128, 1, 4, 2, library=True))
+    runs = check(mode, layout, *calls.operands(*shape, dtype), chip=mi300, place=calls.inset)
+    assert kernels(runs)[-4:] == ["expand_panel", "finish_panel"] * 2
 
 
 def test_a_rotation_of_fp16():

@@ -5,27 +5,58 @@ from typing import Any, NamedTuple
 from ...spec.plan import Target
 
 
+class Tile(NamedTuple):
+    """The fields of a `Config` that depend only on the chip and M."""
+
+    block_m: int
+    block_n: int = 128
+    block_k: int = 128
+    warps: int = 4
+    stages: int = 2
+
+
 class Chip(NamedTuple):
     amd: bool
     shared_bytes: int  # that one program may have
+    tiles: tuple[Tile, ...]  # by height. They are as large as the registers allow
     multiplies_bf16: bool = False  # two at a time
     row_lanes: int = 4  # threads that share a row of a matrix instruction's operand
     library_rows: int | None = None  # with more rows of x than this, expanding the weights for the vendor's GEMM pays
     options: dict[str, Any] = {}  # for the compiler
 
 
-_TURING = Chip(amd=False, shared_bytes=64 << 10)
-# The data centre's rows were measured on an H100. A GeForce's library has no faster instruction than ours, and its
-# memory is slower, so there they are an estimate.
-_GEFORCE = Chip(amd=False, shared_bytes=99 << 10, multiplies_bf16=True, library_rows=2048)
-_DATA_CENTRE = _GEFORCE._replace(shared_bytes=163 << 10, library_rows=384)
-_RADEON = Chip(amd=True, shared_bytes=64 << 10, row_lanes=2)
-# With these options a thread gives each matrix instruction eight neighbouring columns.
-_INSTINCT = _RADEON._replace(row_lanes=4, options={"matrix_instr_nonkdim": 16, "kpack": 2})
-_BY_ARCH = dict.fromkeys(("sm_80", "sm_90", "sm_100", "sm_103"), _DATA_CENTRE) | {
-    "gfx950": _INSTINCT._replace(options={"matrix_instr_nonkdim": 16})
+_NVIDIA_TILES = Tile(block_m=8, stages=4), Tile(block_m=16, stages=4), Tile(block_m=32, stages=3)
+_DATA_CENTRE = Chip(
+    amd=False,
+    shared_bytes=163 << 10,
+    tiles=(*_NVIDIA_TILES, Tile(block_m=64, stages=3)),
+    multiplies_bf16=True,
+    library_rows=384,  # as measured on an H100
+)
+_GEFORCE = _DATA_CENTRE._replace(
+    shared_bytes=99 << 10,
+    tiles=(*_NVIDIA_TILES, Tile(block_m=64, warps=8, stages=3)),
+    library_rows=2048,  # an estimate: its library has no faster instruction than ours, and its memory is slower
+)
+# Without a limit to aim for, the assembler spills to stay within a smaller one of its own.
+_BLACKWELL = _DATA_CENTRE._replace(options={"maxnreg": 168})
+_TURING = Chip(amd=False, shared_bytes=64 << 10, tiles=(Tile(block_m=16, block_n=32),))
+
+# On AMD's chips the weights stay in registers only in a tile of four waves that is four times as wide as it is tall.
+_RADEON = Chip(amd=True, shared_bytes=64 << 10, tiles=(Tile(block_m=16, block_n=64), Tile(block_m=32)), row_lanes=2)
+_INSTINCT = Chip(
+    amd=True,
+    shared_bytes=64 << 10,
+    tiles=(Tile(block_m=16, block_n=64, block_k=256), Tile(block_m=32), Tile(block_m=64, block_n=256, warps=8)),
+    # With these a thread gives each matrix instruction eight neighbouring columns.
+    options={"matrix_instr_nonkdim": 16, "kpack": 2},
+)
+_BY_ARCH = {
+    "sm_80": _DATA_CENTRE,
+    "sm_90": _DATA_CENTRE,
+    "gfx950": _INSTINCT._replace(options={"matrix_instr_nonkdim": 16}),
 }
-_BY_PREFIX = {"gfx9": _INSTINCT, "gfx": _RADEON, "sm_7": _TURING, "sm_": _GEFORCE}
+_BY_PREFIX = {"gfx9": _INSTINCT, "gfx": _RADEON, "sm_7": _TURING, "sm_10": _BLACKWELL, "sm_": _GEFORCE}
 
 
 def chip_of(target: Target) -> Chip:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...formats.mxfp4 import BLOCK
-from ...formats.sizes import cdiv, next_power_of_two
+from ...formats.sizes import cdiv
 from ...formats.tiled import TILE_K
 from ...spec.plan import Target
 from ...spec.problem import Problem
@@ -14,7 +14,7 @@ from .. import passes
 from . import library
 from .chips import chip_of
 
-_TALLEST = 64  # of the heuristic's tiles
+_FEWEST_LIBRARY_ROWS = 128  # with which the tuner tries that route
 _SHORTEST_LIBRARY_SUM = 1024  # with a shorter K, the pass over the sums takes longer than the library saves
 _MOST_SPLITS, _MOST_PARTIAL_BYTES = 16, 24_000_000
 _WAITING = 0.5  # how much longer a step takes where no other program hides its loads
@@ -32,10 +32,13 @@ class Config(NamedTuple):
 
 
 def _shared_bytes(config: Config, problem: Problem) -> int:
-    """Triton holds the steps that it has fetched ahead, and may pass one decoded operand between warps."""
+    """Triton holds the steps that it has fetched ahead, and may pass one decoded operand between warps.
+
+    After the loop, the sums pass through the same memory.
+    """
     x, weights = 2 * config.block_m * passes.planes(problem), config.block_n // 2
     step = config.block_k * (x + weights) + config.block_k // BLOCK * config.block_n
-    return max(config.stages - 1, 1) * step + config.block_k * weights
+    return max(max(config.stages - 1, 1) * step + config.block_k * weights, 4 * config.block_m * config.block_n)
 
 
 def fitted(config: Config, problem: Problem, target: Target) -> Config:
@@ -77,14 +80,10 @@ def _splits(config: Config, problem: Problem, target: Target) -> int:
 
 
 def _tile(problem: Problem, target: Target) -> Config:
-    block_m = min(next_power_of_two(problem.m), _TALLEST // passes.planes(problem))
-    if not chip_of(target).amd:
-        block_m = max(block_m, 8)
-        return Config(block_m=block_m, block_n=128, block_k=128, splits=1, warps=4, stages=4 if block_m <= 16 else 3)
-    # Triton gives each wave its own rows of the weights only in a tile this wide. Others decode them more than once.
-    block_m = max(block_m, 16)
-    block_k, warps = 256 if block_m == 16 else 128, 8 if block_m == _TALLEST else 4
-    return Config(block_m=block_m, block_n=4 * block_m, block_k=block_k, splits=1, warps=warps, stages=2)
+    """The shortest that holds x's rows, or else the tallest. Two planes of x take twice the registers."""
+    shortest, *others = chip_of(target).tiles
+    tiles = [shortest, *(tile for tile in others if tile.block_m * passes.planes(problem) <= others[-1].block_m)]
+    return Config(splits=1, **next((tile for tile in tiles if problem.m <= tile.block_m), tiles[-1])._asdict())
 
 
 def default_config(problem: Problem, target: Target) -> Config:
@@ -96,7 +95,7 @@ def default_config(problem: Problem, target: Target) -> Config:
 
 def candidates(problem: Problem, target: Target) -> Iterator[Config]:
     default = default_config(problem, target)
-    if problem.m > _TALLEST:
+    if problem.m >= _FEWEST_LIBRARY_ROWS:
         yield default._replace(library=True)
     splits = {max(default.splits // 2, 1), default.splits, min(2 * default.splits, cdiv(problem.k, 512))}
     rows = {default.block_m, 2 * default.block_m if problem.m > default.block_m else max(default.block_m // 2, 8)}
