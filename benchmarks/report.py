@@ -8,6 +8,7 @@ from typing import Any
 
 Suite = dict[str, Any]  # the names in "others" and "ours", and "rows" with a "shape" and "microseconds" by name
 _ROWS = {"All": (1, math.inf), "M ≤ 32": (1, 32), "M ≥ 128": (128, math.inf), "M ≥ 512": (512, math.inf)}
+_PORTABLE_ROWS = {"All": (1, math.inf), "M ≤ 64": (1, 64), "M > 64": (65, math.inf)}  # its tallest tile
 _GREYS = ("#000000", "#595959", "#8c8c8c", "#bfbfbf")
 _COLOURS = ("#0b5394", "#e69138", "#38761d", "#6fa8dc", "#f9cb9c", "#6aa84f", "#8e7cc3", "#d5a6bd")
 
@@ -51,12 +52,13 @@ def by_rows(suite: Suite) -> str:
         comparisons[f"{weight_only} against the better of {peers[0]} and {dense}"] = weight_only, [peers[0], dense]
         comparisons[f"{w4a4} against the better of {' and '.join(peers)}"] = w4a4, peers
         comparisons["{1}, against {0}".format(*suite["pair"])] = suite["pair"][1], suite["pair"][:1]
+    bands = _PORTABLE_ROWS if suite.get("backend") == "portable" else _ROWS
     parts = [
         suite | {"rows": [row for row in suite["rows"] if low <= row["shape"][0] <= high]}
-        for low, high in _ROWS.values()
+        for low, high in bands.values()
     ]
     rows = [[label, *(_mean_and_worst(part, *pair) for part in parts)] for label, pair in comparisons.items()]
-    return _markdown(["Speed: geometric mean (worst)", *_ROWS], rows)
+    return _markdown(["Speed: geometric mean (worst)", *bands], rows)
 
 
 def summary(suite: Suite) -> str:

@@ -24,6 +24,7 @@ import drawn  # noqa: E402
 import expert_workload  # noqa: E402
 import report  # noqa: E402
 import workload  # noqa: E402
+from mxfp4_gemm import backends  # noqa: E402
 
 SUITES = ("drawn", "standard", "sweep", "rotation", "experts", "routings", "costs")
 
@@ -74,7 +75,7 @@ def main() -> None:
     names = list(SUITES) if everything else arguments.suite or ([] if arguments.shapes else ["standard"])
     timed = [name for name in names if name != "costs"] + ["custom"] * bool(arguments.shapes)
     suites = {name: suite_jobs(name, arguments) for name in timed}
-    device = torch.cuda.get_device_name()
+    device, backend = torch.cuda.get_device_name(), backends.name_for(torch.device("cuda"))
     parts = [] if everything and not arguments.shapes else sorted({*suites, *names})
     stem = arguments.output / (arguments.name or re.sub(r"\W+", "-", " ".join([device.lower(), *parts])))
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -100,7 +101,7 @@ def main() -> None:
                 rows[job] = measure.row(package, job)
         groups = zip(("others", "ours", "pair"), measure.line_up(package, own[0]), strict=True)
         suite: dict[str, Any] = {group: [each.name for each in members] for group, members in groups}
-        results[name] = suite = suite | {"rows": [rows[job] for job in own]}
+        results[name] = suite = suite | {"backend": backend, "rows": [rows[job] for job in own]}
         Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
         print(report.times(suite), (report.by_rows if name == "drawn" else report.summary)(suite), sep="\n", flush=True)
         if importlib.util.find_spec("matplotlib") and name not in ("rotation", "routings"):
