@@ -13,6 +13,7 @@ sys.path.append(str(ROOT / "benchmarks"))
 
 import drawn  # noqa: E402
 import report  # noqa: E402
+import serving  # noqa: E402
 from expert_workload import LAYERS, ExpertShape, ExpertWorkload, Layer  # noqa: E402
 from workload import Shape, Workload  # noqa: E402
 
@@ -85,11 +86,16 @@ def test_a_layers_expected_result_and_floor(monkeypatch, product):
 
 
 def test_the_performance_page_shows_the_committed_results():
-    results = json.loads((ROOT / "benchmarks/results/nvidia-h100-80gb-hbm3.json").read_text())
+    results, portable, served = (
+        json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
+        for run in ("", "-portable", "-serving")
+    )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     suites = [results[name] for name in ("standard", "experts")]
     for table in (
         report.by_rows(results["drawn"]),
+        report.by_rows(portable["drawn"]),
+        serving.table(served),
         *map(report.times, [*(results[name] for name in ("drawn", "rotation", "routings")), *suites]),
         *map(report.summary, suites),
         *report.costs(results["costs"]).split("\n\n"),
