@@ -12,7 +12,7 @@ from ...spec.problem import Format, Operand, Problem
 from .. import passes
 from .chips import chip_of
 
-TILE = {"block_m": 32, "block_n": 128, "block_k": TILE_K}  # of both passes
+TILE: dict[str, Any] = {"block_m": 32, "block_n": 128, "block_k": TILE_K}  # of both passes
 _PANEL_BYTES = 128 << 20  # with its sums
 _FEWEST_TILES = 4  # in a panel that is not the only one. Fewer would leave the library's kernel short of work
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
