@@ -30,6 +30,7 @@ if find_spec("hypothesis"):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernels_ci: the quick subset that kernel-builder runs against a build")
+    config.addinivalue_line("markers", "sweep: compiles every tile or chip, which is slow. Only `-m` brings it in")
 
 
 def pytest_ignore_collect(collection_path):

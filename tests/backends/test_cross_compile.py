@@ -107,6 +107,7 @@ def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():
     assert hopper_sass.overlaps(instructions) and not hopper_sass.hazards(instructions)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
 def test_hopper_tiles_overlap_their_matrix_instructions_safely(force_config, tile):
     mode, shape = calls.mode_for(tile.route), (300, 203, 2592)

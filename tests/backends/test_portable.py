@@ -42,6 +42,7 @@ def compiled_for(arch, m, n, k, dtype=torch.bfloat16):
     return [kernel for _, kernel in launches]
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not triton.__version__.startswith("3.9."), reason="registers are counted on the pinned Triton, 3.9")
 @pytest.mark.parametrize("dtype", calls.HALVES, ids=str)
 @pytest.mark.parametrize("arch", CHIPS)
@@ -53,6 +54,7 @@ def test_real_layers_compile_without_spills(arch, dtype):
             assert kernel.metadata.shared <= chip_of(offline.target_named(arch)).shared_bytes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch, config", [("gfx1100", (64, 256, 128, 1, 4, 2)), ("sm_86", (128, 256, 128, 1, 2, 2))])
 def test_a_spill_would_be_seen(monkeypatch, arch, config):
     monkeypatch.setattr(backends.portable, "default_config", lambda *_: Config(*config))
