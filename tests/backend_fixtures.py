@@ -2,13 +2,14 @@
 
 import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
-from mxfp4_gemm.runtime import prepare
+from mxfp4_gemm.runtime import compat, prepare
 
 CUDA = torch.device("cuda", 0)
 NATIVE = backends.name_for(CUDA) if torch.cuda.is_available() else None
@@ -33,8 +34,10 @@ def plan_of(problem, target):
 def poisoned_allocations():
     """torch.empty fills its result with NaN or 255, so that reading or returning unwritten memory shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)
+    empty = compat.empty_on_gpu  # which that setting doesn't reach
     try:
-        yield
+        with mock.patch.object(compat, "empty_on_gpu", lambda *arguments: empty(*arguments).fill_(torch.nan)):
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -1,6 +1,7 @@
 """How much memory a call takes beside its operands."""
 
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 import calls
 import mxfp4_gemm
 import oracle
+from mxfp4_gemm.runtime import compat
 
 _PEAK_ON_CPU = """
 import re, torch, mxfp4_gemm as mx
@@ -103,3 +105,23 @@ def test_a_prepared_weight_is_one_copy(backend):
     weight = mxfp4_gemm.prepare_weight(data, scales)
     held = sum(part.untyped_storage().nbytes() for part in (weight._data, weight._scales))
     assert held <= 1.02 * (data.nbytes + scales.nbytes)
+
+
+@pytest.mark.parametrize(("current", "quick"), [(1, True), (0, False)])
+def test_a_result_takes_the_quick_allocator_only_on_the_current_gpu(monkeypatch, current, quick):
+    make = compat.tensor_maker((2, 3, 5), torch.float16, device := torch.device("cuda", 1))
+    monkeypatch.setattr(compat, "current_device", lambda: current)
+    monkeypatch.setattr(compat, "empty_on_gpu", lambda *arguments: arguments)
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: device)
+    assert make() == (((2, 3, 5), (15, 5, 1), torch.float16) if quick else device)
+
+
+@pytest.mark.parametrize("rows", [(0,), (3,), (2, 3)])
+@pytest.mark.parametrize("inference", [False, True])
+def test_an_eager_result_is_an_ordinary_tensor(backend, rows, inference):
+    x, data, scales = backend.put(*calls.operands(6, 40, 64))
+    x, weight = x[: math.prod(rows)].view(*rows, 64), mxfp4_gemm.prepare_weight(data, scales)
+    with torch.inference_mode(inference):
+        y = mxfp4_gemm.matmul(x, weight)
+    assert (y.shape, y.device, y.is_inference()) == ((*rows, 40), x.device, inference)
+    assert y.is_contiguous() and y.untyped_storage().resizable()

@@ -1,5 +1,6 @@
 """`matmul`: x times one prepared weight, with its gradient. It is the fastest way to use the package."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +9,16 @@ from ..formats import prepared
 from ..formats.mxfp4 import BLOCK
 from ..formats.prepared import WeightInfo
 from ..formats.sizes import cdiv, round_up, rows_of
-from ..runtime import prepare
+from ..runtime import compat, prepare
 from ..runtime.dispatch import Op, is_eager
-from ..runtime.prepare import Call, Prepared
+from ..runtime.prepare import Call, Runner
 from ..spec import aliasing, checks, problem
 from ..spec.activations import ACTIVATIONS
 from ..spec.checks import Info, fields
 from ..spec.options import Options
 from ..spec.problem import Epilogue, Problem
 from .quantize import as_rows, dequantize
-from .weight import Weight, check_weight
+from .weight import Signature, Weight, check_weight
 
 Tensor = torch.Tensor
 NAMES = {"w": "weight", "w_scales": "the weight's scales", "y": "out"}
@@ -69,7 +70,7 @@ def needs_v2(options: Options) -> bool:
 
 
 def shortcut(
-    x: Tensor, data: Tensor, scales: Tensor, signature: Any, bias: Tensor | None, rotation: Tensor | None, *choices: Any
+    x: Tensor, data: Tensor, scales: Tensor, signature: Signature, bias: Any, rotation: Any, *choices: Any
 ) -> Tensor | None:
     """The most common call in the least host time: one look-up, then the launches.
 
@@ -78,27 +79,30 @@ def shortcut(
     try:
         if not x.is_contiguous():
             return None
-        call = prepare.remember(_prepare_shortcut, signature, fields(x), fields(bias), fields(rotation), *choices)
+        run, new = prepare.remember(_prepare_shortcut, signature, fields(x), fields(bias), fields(rotation), *choices)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
-    y = torch.empty(*call.shape, dtype=call.dtype, device=call.device)
-    call.run({"x": x, "w": data, "w_scales": scales, "bias": bias, "rotation": rotation, "y": y})
+    y = new()
+    run({"x": x, "w": data, "w_scales": scales, "bias": bias, "rotation": rotation, "y": y})
     return y
 
 
-def _prepare_shortcut(signature: Any, x_fields: Any, bias: Any, rotation: Any, *choices: Any) -> Prepared:
-    (info, data, scales), x = signature, Info(*x_fields)
+def _prepare_shortcut(
+    signature: Signature, x_fields: Any, bias: Any, rotation: Any, *choices: Any
+) -> tuple[Runner, Callable[[], Tensor]]:
+    """What computes the result, and what allocates it."""
+    info, data, scales, x = signature.info, signature.data, signature.scales, Info(*x_fields)
     options = checked_options(info, x.dtype, None, *choices)
     shape, m = _result_shape(info, x, bias and Info(*bias), None), rows_of(x.shape)
 
-    def make() -> Prepared:
+    def make() -> Runner:
         rows = x._replace(shape=(m, info.k), strides=(info.k, 1))  # x is contiguous, whatever strides it has
-        return prepare.prepare(describe, options, _KEYS, rows, data, scales, bias, rotation, None)._replace(shape=shape)
+        return prepare.prepare(describe, options, _KEYS, rows, data, scales, bias, rotation, None).run
 
-    if not m or (bias and rows_of(Info(*bias).shape) != 1):  # such a bias fits one M
-        return make()
     key = options, data, scales, bias, rotation, x.dtype, x.device, x.misalignment
-    return prepare.for_size_class(key, m, shape, make)
+    fits_one_m = not m or (bias and rows_of(Info(*bias).shape) != 1)
+    run = make() if fits_one_m else prepare.for_size_class(key, m, make)
+    return run, compat.tensor_maker(shape, options.dtype, x.device)
 
 
 def check_operands(x: object, weight: object, bias: object, out: object) -> None:

@@ -1,5 +1,6 @@
 """A weight that is prepared once for the device that multiplies by it."""
 
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,15 @@ from ..runtime.prepare import remember
 from ..spec import checks
 
 
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """What `matmul`'s shortcut knows a matrix by. It is hashed by identity, so that a cache finds it sooner."""
+
+    info: WeightInfo
+    data: Any  # these two are `checks.fields`
+    scales: Any
+
+
 class Weight:
     """An immutable MXFP4 matrix (N, K), or stack (E, N, K), laid out for its device. `prepare_weight` makes one.
 
@@ -22,7 +32,7 @@ class Weight:
     _data: torch.Tensor
     _scales: torch.Tensor
     _info: WeightInfo
-    _signature: tuple[Any, ...] | None  # where no one else can change the tensors
+    _signature: Signature | None  # where no one else can change the tensors
 
     def __init__(self, *arguments: Any) -> None:
         raise TypeError("Weight can't be called; expected prepare_weight(data, scales)")
@@ -94,10 +104,10 @@ def prepare_weight(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     return weight
 
 
-def signature_of(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> tuple[Any, ...] | None:
-    """What `matmul`'s shortcut knows a matrix by, or None. Equal ones are one object, which a cache finds sooner."""
+def signature_of(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Signature | None:
+    """Matrices that are alike get one object, and so share their plans. None where the shortcut doesn't apply."""
     if data.dim() == 2 and is_eager(data, scales):
-        return remember(tuple, (info, checks.fields(data), checks.fields(scales)))
+        return remember(Signature, info, checks.fields(data), checks.fields(scales))
     return None
 
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # An address from torch's allocator, which orders its reuse by stream and gives a captured graph its own.
 allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
 free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+# Inductor's way to a new tensor on the current GPU. It skips torch's dispatcher.
+empty_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -46,6 +49,18 @@ def is_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
     )
+
+
+def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """`torch.empty` with these arguments, in less host time. It is for eager calls alone."""
+    strides, index, on_gpu = torch.empty(shape, device="meta").stride(), device.index, device.type == "cuda"
+
+    def make() -> torch.Tensor:
+        if on_gpu and index == current_device():
+            return empty_on_gpu(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return make
 
 
 def in_forward_mode() -> bool:

@@ -188,21 +188,21 @@ def remember(*make_and_arguments: Any) -> Any:
     return _remembered(ENVIRONMENT.get(_TUNING), ENVIRONMENT.get(_BACKEND), *make_and_arguments)
 
 
-def for_size_class(key: tuple[Any, ...], m: int, shape: tuple[int, ...], make: Callable[[], Prepared]) -> Prepared:
+def for_size_class(key: tuple[Any, ...], m: int, make: Callable[[], Runner]) -> Runner:
     """`make()`, unless an earlier call with this `key` and an M of the same size class has left a plan that serves `m`.
 
     That spares a server, which meets a new M on most steps, the checks, the planning and Triton's dispatch.
     """
     earlier = remember(_nothing_yet, size_class(m), *key)
     if earlier:
-        return earlier[0]._replace(run=functools.partial(earlier[0].run, rows=m), shape=shape)
-    call = make()
-    if getattr(getattr(call.run, "plan", None), "rows", None):
-        earlier.append(call)
-    return call
+        return functools.partial(earlier[0], rows=m)
+    run = make()
+    if getattr(getattr(run, "plan", None), "rows", None):
+        earlier.append(run)
+    return run
 
 
-def _nothing_yet(*key: Any) -> list[Prepared]:
+def _nothing_yet(*key: Any) -> list[Runner]:
     return []
 
 
