@@ -15,6 +15,7 @@ endif
 PARALLEL = $$($(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8 --dist worksteal)
 # Without torch's caching allocator each tensor is an allocation of its own, so an access just past it is reported.
 MEMCHECK = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1
+MEMCHECK_TESTS = tests/ops tests/backends/hopper tests/backends/test_portable.py tests/nn/test_experts.py
 
 .PHONY: demo test memcheck lint bench tune validate
 .NOTPARALLEL:
@@ -29,7 +30,7 @@ test:
 
 memcheck:
 	$(SETUP) test
-	$(MEMCHECK) $(PYTHON) -m pytest tests/ops tests/backends/hopper tests/nn/test_experts.py -k "(odd_ or every_tile) and not cpu" $(ARGS)
+	$(MEMCHECK) $(PYTHON) -m pytest $(MEMCHECK_TESTS) -k "(odd_ or every_tile) and not cpu" $(ARGS)
 
 lint:
 	$(SETUP) demo bench lint

@@ -104,7 +104,7 @@ def test_a_large_weight_is_expanded_a_panel_at_a_time():
 @pytest.mark.parametrize(
     "m, dtype", [(7, torch.float16), (13, torch.bfloat16), (29, torch.float16), (131, torch.bfloat16)]
 )
-def test_each_tile(portable, m, dtype):
+def test_every_tile(portable, m, dtype):
     calls.check(portable, "weight_only", "prepared", *calls.ragged("prepared", m, dtype))
 
 
@@ -122,7 +122,7 @@ def in_panels(portable, force_config, monkeypatch):
 
 
 @pytest.mark.parametrize("mode, layout", [*calls.FORMS, ("w4a8", "prepared")])
-def test_the_library_with_each_product_and_layout(portable, in_panels, launches, mode, layout):
+def test_odd_shapes_through_the_library_with_each_product_and_layout(portable, in_panels, launches, mode, layout):
     x, data, scales = in_panels(mode, layout)
     x[7, 45], scales[3, 2] = float("nan"), 255
     calls.check(portable, mode, layout, x, data, scales, place=calls.inset)
