@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -53,7 +54,8 @@ def is_traced() -> bool:
 
 def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     """`torch.empty` with these arguments, in less host time. It is for eager calls alone."""
-    strides, index, on_gpu = torch.empty(shape, device="meta").stride(), device.index, device.type == "cuda"
+    strides = tuple(math.prod(shape[after:]) for after in range(1, len(shape) + 1))
+    index, on_gpu = device.index, device.type == "cuda"
 
     def make() -> torch.Tensor:
         if on_gpu and index == current_device():
