@@ -14,7 +14,8 @@ endif
 
 PARALLEL = $$($(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 8 --dist worksteal)
 # Without torch's caching allocator each tensor is an allocation of its own, so an access just past it is reported.
-MEMCHECK = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1
+# From Triton 3.8, loading a kernel tries an attribute that the driver may refuse. A refusal that matters raises.
+MEMCHECK = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1
 MEMCHECK_TESTS = tests/ops tests/backends/hopper tests/backends/test_portable.py tests/nn/test_experts.py
 
 .PHONY: demo test memcheck lint bench tune validate
