@@ -52,6 +52,17 @@ def test_ordinary_weights_are_alike_and_unpack_to_their_bits(layout, seed):
     assert all(map(torch.equal, prepared.unpack(*tensors, info), ordinary(seed)))
 
 
+@pytest.mark.parametrize("layout", prepared.LAYOUTS, ids=lambda layout: layout.name)
+@pytest.mark.parametrize("n", [48, 96, 192])
+def test_each_matrix_of_a_stack_unpacks_to_its_bits(monkeypatch, layout, n):
+    """With or without padding, and in runs of rows that end inside a matrix."""
+    monkeypatch.setattr(prepared, "_CHUNK_BYTES", 1)
+    stack = [part.view(7, n, -1) for part in ordinary(5, n=7 * n)]
+    *tensors, info = prepared.pack(*stack, layout)
+    assert tuple(tensor.shape[1:] for tensor in tensors) == layout.shapes(n, 512)
+    assert all(map(torch.equal, prepared.unpack(*tensors, info), stack))
+
+
 @pytest.mark.parametrize("dtype", calls.HALVES)
 @both_modes
 def test_ordinary_weights_give_the_oracles_product(backend, dtype, quantize_input):

@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     pack: Callable[[list[Pair], WeightInfo], tuple[list[Pair], WeightInfo]]
     unpack: Callable[[torch.Tensor, torch.Tensor, WeightInfo], Pair]  # one matrix
     fits: Callable[[int, int], bool] = lambda n, k: True
+    row_unit: int = 1  # rows that lie together, and to which a matrix is padded
     when_ordinary: Mapping[str, int] = {}  # what `pack` adds to the info of ordinary weights
     private: bool = False  # only `prepare_weight` writes it, and only a backend that declares it reads it
 
@@ -34,7 +35,12 @@ PLAIN = Layout(
     unpack=lambda data, scales, info: (data.clone(), scales.clone()),
 )
 SHUFFLED = Layout(
-    name="shuffled", shapes=shuffled.shapes, pack=shuffled.pack, unpack=shuffled.unpack, fits=shuffled.fits
+    name="shuffled",
+    shapes=shuffled.shapes,
+    pack=shuffled.pack,
+    unpack=shuffled.unpack,
+    fits=shuffled.fits,
+    row_unit=shuffled.SCALE_GROUP,
 )
 TILED, WOVEN = (
     Layout(
@@ -42,6 +48,7 @@ TILED, WOVEN = (
         shapes=tiled.shapes,
         pack=functools.partial(tiled.pack, run=run),
         unpack=functools.partial(tiled.unpack, run=run),
+        row_unit=tiled.TILE_ROWS,
         when_ordinary=tiled.WHEN_ORDINARY,
         private=True,
     )
@@ -58,7 +65,9 @@ def pack(data: torch.Tensor, scales: torch.Tensor, layout: Layout) -> tuple[torc
         dense = torch.contiguous_format
         return data.clone(memory_format=dense), scales.clone(memory_format=dense), WeightInfo(n=n, k=2 * columns)
     step = round_up(cdiv(_CHUNK_BYTES, columns), shuffled.SCALE_ROW_PADDING)
-    matrices = zip(data, scales, strict=True) if leading else [(data, scales)]
+    # Matrices that need no padding lie as one tall matrix would, so that many small ones take few steps.
+    as_one = not leading or (n % layout.row_unit == 0 and data.is_contiguous())
+    matrices = [(data.flatten(0, -2), scales.flatten(0, -2))] if as_one else zip(data, scales, strict=True)
     pieces = [piece for pair in matrices for piece in zip(*(part.split(step) for part in pair), strict=True)]
     packed, info = layout.pack(pieces, WeightInfo(layout=LAYOUTS.index(layout), n=n, k=2 * columns))
     data, scales = (torch.cat(parts) for parts in zip(*packed, strict=True))
