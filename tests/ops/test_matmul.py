@@ -60,6 +60,17 @@ def test_bias_and_activation(backend, m, quantize_input, activation):
     oracle.assert_close(y, *oracle.finish(*oracle.product(x, data, scales, quantize_input), bias, activation))
 
 
+@pytest.mark.parametrize("activation, least", [("silu", -80), ("gelu_tanh", -3)])
+def test_an_activation_keeps_its_small_results_and_takes_huge_sums(backend, activation, least):
+    x, data, scales = calls.ones(3, 128, 128)
+    huge = torch.tensor([200, 1e10, 1e30, 3e38])
+    bias = torch.cat([torch.linspace(least, 80, 119), huge, -huge, torch.tensor([float("nan")])])
+    weight, options = mxfp4_gemm.prepare_weight(*backend.put(data, scales)), {"bias": backend.put(bias)}
+    y = mxfp4_gemm.matmul(backend.put(x * 0), weight, activation=activation, dtype=torch.float32, **options)
+    expected = oracle.ACTIVATIONS[activation](bias.double()).expand(3, -1)
+    torch.testing.assert_close(y.cpu().double(), expected, rtol=5e-5, atol=1e-38, equal_nan=True)
+
+
 @pytest.mark.parametrize("place", [calls.inset, calls.column_major])
 def test_leading_dimensions_and_out(backend, place):
     x, data, scales = calls.ragged("plain", 36)

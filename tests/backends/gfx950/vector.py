@@ -213,6 +213,7 @@ OPCODES |= {
     "v_rcp_f32": alu("f32 f32", np.reciprocal),
     "v_rcp_iflag_f32": alu("f32 f32", np.reciprocal),
     "v_exp_f32": alu("f32 f32", np.exp2),
+    "v_rsq_f32": alu("f32 f32", lambda value: np.reciprocal(np.sqrt(value))),
 }
 for bits in (16, 32, 64):
     OPCODES |= {

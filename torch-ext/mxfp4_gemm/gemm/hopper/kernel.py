@@ -20,7 +20,7 @@ from .library import ANY_WIDE
 from .loads import load_loop, prefetch
 from .loop import multiply, multiply_in_quarters, pass_baton, take_baton, zero_sums
 from .records import Deal, Operands, Ring, Segment, Turn
-from .results import finish_slab, load_row_scales, load_x_row_scales
+from .results import finish_slab, load_bias, load_row_scales, load_x_row_scales
 
 _LOADER_THREADS = gl.constexpr(128)
 
@@ -62,6 +62,7 @@ def _compute_segment(
 ) -> Turn:
     row_scales = load_row_scales(operands, segment, GROUP, SPEC) if SPEC.fp8 or SPEC.fp16 else 0
     x_row_scales = [load_x_row_scales(operands, segment, t.shape[1], SPEC) if SPEC.x_unit else 0 for t in ring.x]
+    bias = load_bias(segment, output, GROUP, SPEC, EPILOGUE) if EPILOGUE.bias_columns else None
     if SPEC.quarters:
         slabs, turn = multiply_in_quarters(ring, turn, segment.k, segment.steps, row_scales, SPEC)
     elif SPEC.longest_sum < SPEC.steps:
@@ -77,7 +78,17 @@ def _compute_segment(
                 slabs = exchange.collect(slabs, operands.scratch, first, GROUP, SPEC)
         for slab in gl.static_range(len(slabs)):
             finish_slab(
-                slabs[slab], row_scales, x_row_scales[slab], segment, operands, stack, output, GROUP, SPEC, EPILOGUE
+                slabs[slab],
+                row_scales,
+                x_row_scales[slab],
+                bias,
+                segment,
+                operands,
+                stack,
+                output,
+                GROUP,
+                SPEC,
+                EPILOGUE,
             )
     elif SPEC.packets:
         packets.hand_over(slabs[0], operands.scratch, GROUP, SPEC)

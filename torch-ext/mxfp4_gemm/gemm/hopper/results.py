@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..addresses import element, row_scale_offsets
-from ..epilogue import finish, results
+from ..epilogue import column_bias, finish, results
 from ..schedule import rows_of_y
 from ..tiny import BF16_HEADROOM, FP16_SCALE
 from . import layouts
@@ -12,7 +12,7 @@ from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
 
-_GATED_AT_ONCE = gl.constexpr(64)  # tokens
+_FEWEST_TOKENS, _GATED_AT_ONCE = gl.constexpr(8), gl.constexpr(64)
 _SAFE_EXPONENT = gl.constexpr(76)  # FP8's sums lie within 2^-30 and 2^50
 
 
@@ -43,6 +43,15 @@ def load_x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr
 
 
 @gluon.jit
+def load_bias(
+    segment: Segment, output: gl.tuple, GROUP: gl.constexpr, SPEC: gl.constexpr, EPILOGUE: gl.constexpr
+) -> gl.tensor:
+    """Of a group's columns of y, in the threads that add it. It arrives while the loop runs."""
+    features = gl.arange(0, SPEC.rows, gl.SliceLayout(0, layouts.results(_FEWEST_TOKENS, SPEC.rows)))
+    return column_bias(segment.first_n + GROUP * SPEC.rows + features, segment.matrix, output, EPILOGUE)
+
+
+@gluon.jit
 def _store_gated(
     tile: gl.tensor, START: gl.constexpr, segment: Segment, output: gl.tuple, GROUP: gl.constexpr, SPEC: gl.constexpr
 ) -> None:
@@ -66,6 +75,7 @@ def finish_slab(
     sums: gl.tensor,
     row_scales: gl.tensor,
     x_row_scales: gl.tensor,
+    bias: gl.tensor | None,
     segment: Segment,
     operands: Operands,
     stack: gl.tuple,
@@ -98,8 +108,9 @@ def finish_slab(
     if SPEC.spans > 1:
         rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
     rows, inside = rows_of_y(rows, segment.matrix, operands.m, stack), present & (columns < SPEC.n)
+    addend = None if bias is None else gl.convert_layout(bias, gl.SliceLayout(0, RESULTS), assert_trivial=True)[None, :]
     if EPILOGUE.gates:
-        gated = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE)
+        gated = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
         _store_gated(gated, layouts.slab_start(SPEC.block_m, sums.shape[1]), segment, output, GROUP, SPEC)
     else:
-        finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE)
+        finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
