@@ -99,6 +99,15 @@ def test_a_layers_scratch_is_as_the_docs_say(monkeypatch, arch, quantize_input):
     assert arch != "sm_90" or {len(plan.launches) for plan in plans} == {6 if quantize_input else 4}
 
 
+@torch.no_grad()
+def test_a_long_prompts_rows_are_gathered_without_spills():
+    arguments = expert_layers.layer(experts=2, hidden=2880, inner=2880)
+    inputs = expert_layers.routed(arguments, 2048, 2)
+    _, (step, compiled), *_ = offline.compile_call(H100, lambda: mxfp4_gemm.Experts(**arguments)(*inputs))
+    assert step.arguments["SPEC"].gathers and step.arguments["SPEC"].block_m.value > 128
+    assert not [line for line in hopper_sass.disassemble(compiled) if line.startswith("LDL")]
+
+
 def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():
     operands = calls.ones(4096, 1024, 16512)
     *_, (step, compiled) = offline.compile_call(H100, lambda: calls.multiply("w4a8", "prepared", *operands))

@@ -21,6 +21,7 @@ _MMA_SUM_BYTES, _ROW_SCALE_BYTES, _GATED_BYTES = 8192, 1024, 4096
 _LANE_REGISTERS = 512  # of one SM, for each of a warp group's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
 _LOADER_REGISTERS, _MORE_LOADER_REGISTERS = 40, 56
+_GATHERING_REGISTERS, _TALL_TILE = 72, 160  # of a loader that holds the addresses of at least so many rows
 _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its sums and its packed weights
 _AMPLE_REGISTERS = 72  # beside its sums, with which it can leave the loader more
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
@@ -145,16 +146,14 @@ def _sums(config: Config) -> int:
     return (config.block_m + first_slab * (config.route == "fp8")) // 2
 
 
-def registers(config: Config) -> tuple[int, int, int]:
+def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
     """For each lane: at launch, which sets how many programs share an SM, then in a group and in the loader."""
     # A lone program asks for just over half of them, so that the passes around it still fit.
     launch = min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
     total = launch * (config.groups + 1)
-    loader = (
-        _LOADER_REGISTERS
-        if (total - _MORE_LOADER_REGISTERS) // config.groups < _sums(config) + _AMPLE_REGISTERS
-        else _MORE_LOADER_REGISTERS
-    )
+    spare = total - config.groups * (_sums(config) + _AMPLE_REGISTERS)
+    wishes = _MORE_LOADER_REGISTERS, _GATHERING_REGISTERS if problem.x.gather and config.block_m >= _TALL_TILE else 0
+    loader = max([_LOADER_REGISTERS, *(wish for wish in wishes if wish <= spare)])
     group = min((total - loader) // config.groups // 8 * 8, 256)
     return launch, group, min(total - group * config.groups, launch)
 
@@ -179,6 +178,6 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return why_not_library(problem)
     if most_stages(fitted(config, problem), problem) < _FEWEST_STAGES:
         return "two stages do not fit in shared memory"
-    if _sums(config) + config.block_k // 16 + _SPARE_REGISTERS > registers(config)[1]:
+    if _sums(config) + config.block_k // 16 + _SPARE_REGISTERS > registers(config, problem)[1]:
         return "the tile does not fit in the registers"
     return None

@@ -146,7 +146,7 @@ def _constants(problem: Problem, config: Config, span: int, x: Operand, x_column
     experts = bool(problem.stack and problem.stack.offsets)
     packets = config.block_m <= _MOST_PACKET_TOKENS
     longest_sum = min(steps, _LONGEST_FAST_SUM // config.block_k) if config.route == "fp8_fast" else steps
-    _, group_registers, loader_registers = registers(config)
+    _, group_registers, loader_registers = registers(config, problem)
     return _Constants(
         n=problem.n,
         k=problem.k,
@@ -220,7 +220,12 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
             SPEC=spec,
             **passes.epilogue_arguments(epilogue, problem.n),
         )
-        options = {"num_warps": 4, "maxnreg": registers(config)[0], "launch_pdl": True, "enable_fp_fusion": False}
+        options = {
+            "num_warps": 4,
+            "maxnreg": registers(config, problem)[0],
+            "launch_pdl": True,
+            "enable_fp_fusion": False,
+        }
         return Launch(kernel=hopper_kernel, grid=(programs, 1, 1), arguments=arguments, options=options)
 
     scratch = Plan(buffers=(exchange,) if has_slots else ())

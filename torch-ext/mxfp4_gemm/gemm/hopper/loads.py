@@ -16,6 +16,7 @@ from .loop import next_turn
 from .records import Deal, Operands, Ring, Segment, Turn
 
 _PREFETCH_K = gl.constexpr(512)  # more would delay the first step's own bytes
+_VECTOR_BYTES, _ROW_THREADS = gl.constexpr(16), gl.constexpr(8)  # so a row's threads copy a whole line of 128 bytes
 # Both were renamed in Triton 3.8.
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _copy_box = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -35,49 +36,55 @@ def _inside(rows: gl.tensor, columns: gl.tensor, row: gl.tensor, k: gl.tensor, S
 
 
 @gluon.jit
+def _own_and_later(rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The loader's threads cover 16 rows of x at a time. So the second is a constant, and takes no register."""
+    return rows % 16, rows // 16 * 16
+
+
+@gluon.jit
+def _first_addresses(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Where a slab's rows of x enter the segment: (token, thread), for the eight threads that copy a row."""
+    rows, threads = indices(TOKENS, _ROW_THREADS, layouts.coalesced(_ROW_THREADS, 1, _ROW_THREADS))
+    own, later = _own_and_later(rows)
+    later += layouts.slab_start(SPEC.block_m, TOKENS)
+    stride = _anew(operands.x_stride).to(gl.uint32).to(gl.int64)
+    if SPEC.gathers:
+        present = later < _anew(segment.height) - own
+        sources = gl.load(operands.sources + segment.first_m + own + later, mask=present, other=0)
+        vectors = sources.to(gl.uint32).to(gl.int64) * stride
+    else:
+        vectors = (segment.first_m + own) * stride + later * stride
+    return (operands.x + segment.k).to(gl.int64) + (vectors + threads) * _VECTOR_BYTES
+
+
+@gluon.jit
+def _next_addresses(addresses: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Hidden from the compiler, so that each keeps its registers.
+
+    ptxas would work them all out in one pair, and each copy would wait until the one before it had read that.
+    """
+    step = gl.to_tensor(SPEC.block_k * (1 if SPEC.fp8 else 2)).to(gl.int64)
+    return gl.inline_asm_elementwise("add.s64 $0, $1, $2;", "=l,l,n", [addresses, step], gl.int64, False, pack=1)
+
+
+@gluon.jit
 def _copy_x(
-    tile: gl.shared_memory_descriptor,
-    x: gl.tensor,
-    stride: gl.tensor,
-    height: gl.tensor,
-    k: gl.tensor,
-    SPEC: gl.constexpr,
+    tile: gl.shared_memory_descriptor, addresses: gl.tensor, height: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
 ) -> None:
-    """`x` points at the tile's first row, and `stride` counts vectors."""
-    VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
-    rows, columns = indices(tile.shape[0], SPEC.block_k, layouts.coalesced(SPEC.block_k, VECTOR, 8))
-    # The loader's threads cover 16 rows at a time. So `later` is a constant for each copy, and takes no register.
-    own, later = rows % 16, rows // 16 * 16
+    TOKENS: gl.constexpr = tile.shape[0]
+    VECTOR: gl.constexpr = _VECTOR_BYTES // (1 if SPEC.fp8 else 2)
+    LINE: gl.constexpr = _ROW_THREADS * VECTOR
+    LAYOUT: gl.constexpr = layouts.coalesced(SPEC.block_k, VECTOR, _ROW_THREADS)
+    rows, columns = indices(TOKENS, SPEC.block_k, LAYOUT)
+    spread = addresses.reshape(TOKENS, 1, _ROW_THREADS, 1)
+    spread = spread.broadcast_to(TOKENS, SPEC.block_k // LINE, _ROW_THREADS, VECTOR).reshape(TOKENS, SPEC.block_k)
+    pointers = gl.convert_layout(spread, LAYOUT, assert_trivial=True).to(gl.pointer_type(tile.dtype))
+    pointers += columns // LINE * LINE + columns % VECTOR
+    own, later = _own_and_later(rows)
     inside = later < _anew(height) - own
     if SPEC.x_columns % SPEC.block_k:
         inside &= columns // 32 * 32 < SPEC.x_columns - k
-    first = x + k + columns + own.to(gl.uint32).to(gl.int64) * stride * VECTOR
-    _copy(tile, first + _anew(stride).to(gl.int64) * (later * VECTOR), mask=inside)
-
-
-@gluon.jit
-def _load_sources(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """The row of x for each token of a slab, or -1, in the threads that copy it."""
-    rows, _ = indices(TOKENS, SPEC.block_k, layouts.coalesced(SPEC.block_k, 16 if SPEC.fp8 else 8, 8))
-    rows += layouts.slab_start(SPEC.block_m, TOKENS)
-    return gl.load(operands.sources + segment.first_m + rows, mask=rows < segment.height, other=-1)
-
-
-@gluon.jit
-def _gather_x(
-    tile: gl.shared_memory_descriptor,
-    x: gl.tensor,
-    stride: gl.tensor,
-    sources: gl.tensor,
-    k: gl.tensor,
-    SPEC: gl.constexpr,
-) -> None:
-    VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
-    _, columns = indices(tile.shape[0], SPEC.block_k, layouts.coalesced(SPEC.block_k, VECTOR, 8))
-    inside = sources >= 0
-    if SPEC.x_columns % SPEC.block_k:
-        inside &= columns // 32 * 32 < SPEC.x_columns - k
-    _copy(tile, x + k + columns + sources.to(gl.uint32).to(gl.int64) * _anew(stride) * VECTOR, mask=inside)
+    _copy(tile, gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, VECTOR]), mask=inside)
 
 
 @gluon.jit
@@ -132,8 +139,7 @@ def _copy_scales(
 @gluon.jit
 def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC: gl.constexpr) -> None:
     """It runs on into the next segment, so that those loads overlap the end of this one."""
-    VECTOR: gl.constexpr = 16 if SPEC.fp8 else 8
-    turn, stride = Turn(stage=0, phase=1), operands.x_stride.to(gl.uint32)
+    turn = Turn(stage=0, phase=1)
     for index in range(segments.count(work, SPEC)):
         segment = segments.segment(index, work, operands, stack, SPEC)
         w = operands.w + segment.matrix * SPEC.w.matrix_stride
@@ -141,7 +147,7 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
         if index == 0:
             dependent_launch.wait()
             dependent_launch.release()
-        sources = [_load_sources(operands, segment, t.shape[1], SPEC) if SPEC.gathers else 0 for t in ring.x]
+        addresses = () if SPEC.overhang else [_first_addresses(operands, segment, t.shape[1], SPEC) for t in ring.x]
         for step in range(segment.steps):
             k, stage = segment.k + step * SPEC.block_k, turn.stage
             mbarrier.wait(ring.emptied.index(stage), turn.phase)
@@ -151,19 +157,16 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
                 row = segment.first_n + group * SPEC.rows
                 _copy_weights(ring.w.index(stage * SPEC.groups + group), w, row, k, SPEC)
                 _copy_scales(ring.scales.index(stage * SPEC.groups + group), w_scales, row, k, SPEC)
-            for plane in gl.static_range(0 if SPEC.overhang else SPEC.planes):
-                for slab in gl.static_range(len(ring.x)):
+            for plane in gl.static_range(SPEC.planes):
+                offset = plane * operands.x_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
+                for slab in gl.static_range(len(addresses)):
                     tile = ring.x[slab].index(stage * SPEC.planes + plane)
-                    start, first = layouts.slab_start(SPEC.block_m, tile.shape[0]), plane * operands.x_rows.to(gl.int64)
-                    if SPEC.gathers:
-                        _gather_x(tile, operands.x + first * stride * VECTOR, stride, sources[slab], k, SPEC)
-                    else:
-                        x = operands.x + (segment.first_m + first + start) * stride * VECTOR
-                        _copy_x(tile, x, stride, segment.height - start, k, SPEC)
+                    height = segment.height - layouts.slab_start(SPEC.block_m, tile.shape[0])
+                    _copy_x(tile, addresses[slab] + offset, height, k, SPEC)
             async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
             if SPEC.scale_read == "bytes":
                 mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
-            turn = next_turn(turn, SPEC)
+            turn, addresses = next_turn(turn, SPEC), [_next_addresses(each, SPEC) for each in addresses]
     async_copy.commit_group()
     async_copy.wait_group(0)
 
