@@ -51,8 +51,8 @@ TILES = (
     Tile("fp8",       96, 256, 2, (4,),   3.36, 3.36),
     Tile("fp8",      128, 256, 1, (5,),   2.36, 2.36),
     Tile("fp8",      128, 256, 2, (4,),   3.81, 3.81),
-    Tile("fp8",      160, 256, 2, (3,),   5.06, 5.06),
-    Tile("fp8",      192, 256, 2, (3,),   5.47, 5.47),
+    Tile("fp8",      160, 128, 2, (5,),   4.60, 4.60),
+    Tile("fp8",      192, 128, 2, (5,),   5.12, 5.12),
     Tile("fp8_fast",  32, 256, 1, (4, 4), 1.47, 1.14),
     Tile("fp8_fast",  64, 256, 1, (4, 4), 1.60, 1.28),
     Tile("fp8_fast",  64, 256, 2, (4,),   2.51, 2.51),
@@ -67,6 +67,7 @@ TILES = (
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
+_UNEVEN_ROWS = 768  # of an expert, from which routing varies too much to tell how full its last tile is
 _SHORT_K = 512  # which a low tile takes in one step
 
 _LAUNCH, _STORE = 1.96, 0.00319  # the second for each token of each group, as are the others "by size"
@@ -113,6 +114,8 @@ def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float
             loop += _L2_MISSES * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)
     loop *= 1 + busy**2 * (_BUSY + _BUSY_AND_LONG * min(loop / _LONG, 1))
     time += math.hypot(loop**2, (n * k / _WEIGHTS_PER_MICROSECOND) ** 2) ** 0.5  # the longer, or a little more
+    if problem.stack and problem.stack.offsets and m >= _UNEVEN_ROWS:
+        time *= m / round_up(m, tile.block_m)
     if not takes_x_as_it_is(problem):
         time += _PASS + _PASS_ELEMENT * m * k + _PASS_ROW * k / 1024 * (tile.route == "fp8")
     return time
