@@ -5,12 +5,14 @@ graphs, and then take turns at each load.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,14 +28,19 @@ LOOPBACK |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_ENABL
 _WEIGHT_SCALES = 119, 121  # bytes, which give the weights a standard deviation near 0.02
 # Of first tokens with stock's. Random weights leave many near ties: in plain torch, rounding the experts' inputs to FP8
 # changes over a third of them. A wrong kernel changes nearly all.
-_LEAST_AGREEMENT = 0.5
+_LEAST_AGREEMENT = {"Plugin": 0.8, "Plugin, fp8": 0.5}
 
 
 class Load(NamedTuple):
     label: str
     batch: int
     prompt: int
-    new: int  # tokens. With one, the prompt's are counted
+    new: int  # tokens for each prompt
+
+    @property
+    def tokens(self) -> int:
+        """That count for the rate: the new ones, or for prefill the prompts'."""
+        return self.batch * (self.prompt if self.new == 1 else self.new)
 
 
 LOADS = (
@@ -68,8 +75,28 @@ def write_model(folder: Path) -> None:
     torch.cuda.empty_cache()
 
 
+def covered(spans: Iterable[tuple[int, int]]) -> int:
+    """The time that lies in at least one span. A dependent launch overlaps the kernel before it."""
+    total = reached = 0
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
+
+
+def gpu_seconds(call: Callable[[], object]) -> float:
+    """For which a kernel or a copy runs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+    profiler: Any = profile.profiler  # whose raw events take far less time to list
+    events = (each for each in profiler.kineto_results.events() if each.device_type() == torch.autograd.DeviceType.CUDA)
+    return covered((event.start_ns(), event.end_ns()) for event in events) / 1e9
+
+
 def serve(folder: str, mode: str, options: dict[str, Any], pipe: Connection) -> None:
-    """One engine's process. It answers each load and seed with the seconds, and each prompt's first new token."""
+    """One engine's process. It answers a load and a seed with the seconds, and each prompt's first new token.
+
+    If it is asked to profile, it answers with the GPU's seconds alone.
+    """
     os.environ.update(LOOPBACK, MXFP4_GEMM_VLLM=mode)
     from vllm import LLM, SamplingParams
 
@@ -80,36 +107,44 @@ def serve(folder: str, mode: str, options: dict[str, Any], pipe: Connection) -> 
     (methods,) = engine.apply_model(lambda model: [getattr(each, "quant_method", None) for each in model.modules()])
     if any(type(method).__module__.startswith("mxfp4_vllm") for method in methods) != bool(mode):
         raise SystemExit('The plugin did not take the layers: pip install ".[vllm]"')
-    for load, seed in iter(pipe.recv, None):
+    for load, seed, profiles in iter(pipe.recv, None):
         tokens = torch.randint(VOCABULARY, (load.batch, load.prompt), generator=torch.Generator().manual_seed(seed))
         choices = SamplingParams(temperature=0, max_tokens=load.new, ignore_eos=True, detokenize=False)
-        prompts, start = [{"prompt_token_ids": row} for row in tokens.tolist()], time.perf_counter()
-        results = engine.generate(prompts, choices, use_tqdm=False)
-        pipe.send((time.perf_counter() - start, [result.outputs[0].token_ids[0] for result in results]))
+        prompts = [{"prompt_token_ids": row} for row in tokens.tolist()]
+        generate = functools.partial(engine.generate, prompts, choices, use_tqdm=False)
+        if profiles:
+            pipe.send(gpu_seconds(generate))
+        else:
+            start, results = time.perf_counter(), generate()
+            pipe.send((time.perf_counter() - start, [result.outputs[0].token_ids[0] for result in results]))
 
 
 def measure(pipes: dict[str, Connection]) -> dict[str, Any]:
     for pipe in pipes.values():
-        pipe.send((CHECK, 0))
+        pipe.send((CHECK, 0, False))
     first = {name: torch.tensor(pipe.recv()[1]) for name, pipe in pipes.items()}
     agreement = {name: round(float((tokens == first["Stock"]).float().mean()), 3) for name, tokens in first.items()}
-    if min(agreement.values()) < _LEAST_AGREEMENT:
+    if any(agreement[name] < least for name, least in _LEAST_AGREEMENT.items()):
         raise SystemExit(f"Too few first tokens are stock's: {agreement}")
     rates = {}
     for load in LOADS:
         seconds: dict[str, list[float]] = {name: [] for name in pipes}
         for seed in range(1 + ROUNDS):  # the first round is not counted
             for name, pipe in pipes.items():
-                pipe.send((load, seed))
+                pipe.send((load, seed, False))
                 seconds[name].append(pipe.recv()[0])
-        tokens = load.batch * (load.prompt if load.new == 1 else load.new)
-        rates[load.label] = {name: round(tokens / statistics.median(times[1:])) for name, times in seconds.items()}
-    return {"tokens_a_second": rates, "first_tokens_as_stock": agreement}
+        rates[load.label] = {name: round(load.tokens / statistics.median(times[1:])) for name, times in seconds.items()}
+    on_gpu: dict[str, dict[str, int]] = {load.label: {} for load in LOADS}
+    for load in LOADS:  # last, because the profiler may leave a process slower
+        for name, pipe in pipes.items():
+            pipe.send((load, ROUNDS, True))
+            on_gpu[load.label][name] = round(load.tokens / pipe.recv())
+    return {"tokens_a_second": rates, "tokens_a_gpu_second": on_gpu, "first_tokens_as_stock": agreement}
 
 
-def table(results: dict[str, Any]) -> str:
-    rates, (stock, *others) = results["tokens_a_second"], ENGINES
-    rows = [["Tokens a second", *ENGINES], ["---", *["---:"] * len(ENGINES)]]
+def _table(title: str, rates: dict[str, dict[str, int]]) -> str:
+    stock, *others = ENGINES
+    rows = [[title, *ENGINES], ["---", *["---:"] * len(ENGINES)]]
     for label, rate in rates.items():
         rows.append(
             [label, f"{rate[stock]:,}", *(f"{rate[name]:,} ({rate[name] / rate[stock]:.2f}×)" for name in others)]
@@ -117,6 +152,13 @@ def table(results: dict[str, Any]) -> str:
     means = (statistics.geometric_mean(rate[name] / rate[stock] for rate in rates.values()) for name in others)
     rows.append(["Geometric mean", "", *(f"{mean:.2f}×" for mean in means)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def tables(results: dict[str, Any]) -> list[str]:
+    return [
+        _table("Tokens a second", results["tokens_a_second"]),
+        _table("Tokens a second of the GPU's work", results["tokens_a_gpu_second"]),
+    ]
 
 
 def main() -> None:
@@ -141,7 +183,7 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     path = arguments.output / f"{results['gpu'].lower().replace(' ', '-')}-serving.json"
     path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    print(table(results))
+    print(*tables(results), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -85,6 +85,10 @@ def test_a_layers_expected_result_and_floor(monkeypatch, product):
     assert work.error(y, product) < 0.001 < 0.05 < work.error(y.roll(1, 0), product)
 
 
+def test_kernels_that_overlap_count_once():
+    assert serving.covered([(20, 30), (1, 10), (2, 5), (8, 12), (30, 31)]) == 22
+
+
 def test_the_performance_page_shows_the_committed_results():
     results, portable, served = (
         json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
@@ -95,7 +99,7 @@ def test_the_performance_page_shows_the_committed_results():
     for table in (
         report.by_rows(results["drawn"]),
         report.by_rows(portable["drawn"]),
-        serving.table(served),
+        *serving.tables(served),
         *map(report.times, [*(results[name] for name in ("drawn", "rotation", "routings")), *suites]),
         *map(report.summary, suites),
         *report.costs(results["costs"]).split("\n\n"),
