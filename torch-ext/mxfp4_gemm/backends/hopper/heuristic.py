@@ -1,7 +1,7 @@
 """Hopper's heuristic: it estimates the time of each tile and each way to deal it, and takes the least.
 
 Times are in microseconds. The constants are a least-squares fit to 2,600 timings of six layers on an H100 80GB HBM3,
-with a cold cache and a plain kernel before each call.
+with a cold cache and a plain kernel before each call. W4A4's two tallest tiles were timed on one of them.
 """
 
 import math
