@@ -19,7 +19,7 @@ def speedups(suite: Suite, name: str, peers: Sequence[str]) -> list[float]:
     return [min(time[peer] for peer in peers) / time[name] for time in times if {name, *peers} <= time.keys()]
 
 
-def _markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -35,7 +35,7 @@ def _cells(values: dict[str, float], names: Sequence[str], unit: float = 1) -> l
 def times(suite: Suite) -> str:
     names = [*suite["others"], *suite["ours"], *suite.get("pair", ())]
     header = f"{'M, N, K' if len(suite['rows'][0]['shape']) == 3 else 'Layer, tokens'}: µs per call"
-    return _markdown([header, *names], [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]])
+    return markdown([header, *names], [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]])
 
 
 def _mean_and_worst(suite: Suite, name: str, peers: Sequence[str]) -> str:
@@ -58,14 +58,14 @@ def by_rows(suite: Suite) -> str:
         for low, high in bands.values()
     ]
     rows = [[label, *(_mean_and_worst(part, *pair) for part in parts)] for label, pair in comparisons.items()]
-    return _markdown(["Speed: geometric mean (worst)", *bands], rows)
+    return markdown(["Speed: geometric mean (worst)", *bands], rows)
 
 
 def summary(suite: Suite) -> str:
     _, dense, *peers = suite["others"]
     columns = {name: [name] for name in (dense, *peers)} | ({"The better peer": peers} if len(peers) > 1 else {})
     rows = [[name, *(_mean_and_worst(suite, name, peers) for peers in columns.values())] for name in suite["ours"]]
-    return _markdown(["Speed: geometric mean (worst)", *columns], rows)
+    return markdown(["Speed: geometric mean (worst)", *columns], rows)
 
 
 def costs(results: dict[str, Any]) -> str:
@@ -77,10 +77,10 @@ def costs(results: dict[str, Any]) -> str:
         for row in results["growth"]
     ]
     tables = [
-        _markdown(["M, N, K: µs on the host", *host_names], host),
-        _markdown(["Compiling", *modes], [["First call, s", *_cells(seconds, modes)]]),
-        _markdown(["`warmup` to M = 4096, s", "Then the first call at a new M, µs"], [_cells(warmup, list(warmup))]),
-        _markdown(["M, N, K", *(f"{mode}, {unit}" for unit in ("µs", "scratch MB") for mode in modes)], growth),
+        markdown(["M, N, K: µs on the host", *host_names], host),
+        markdown(["Compiling", *modes], [["First call, s", *_cells(seconds, modes)]]),
+        markdown(["`warmup` to M = 4096, s", "Then the first call at a new M, µs"], [_cells(warmup, list(warmup))]),
+        markdown(["M, N, K", *(f"{mode}, {unit}" for unit in ("µs", "scratch MB") for mode in modes)], growth),
     ]
     return "\n".join(tables)
 

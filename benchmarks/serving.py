@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+import report
+
 ENGINES = {"Stock": "", "Plugin": "1", "Plugin, fp8": "fp8"}  # and each one's MXFP4_GEMM_VLLM
 LAYERS, VOCABULARY, ROUNDS = 8, 32768, 5
 # vLLM's defaults report usage, and look for the host's address.
@@ -144,14 +146,13 @@ def measure(pipes: dict[str, Connection]) -> dict[str, Any]:
 
 def _table(title: str, rates: dict[str, dict[str, int]]) -> str:
     stock, *others = ENGINES
-    rows = [[title, *ENGINES], ["---", *["---:"] * len(ENGINES)]]
-    for label, rate in rates.items():
-        rows.append(
-            [label, f"{rate[stock]:,}", *(f"{rate[name]:,} ({rate[name] / rate[stock]:.2f}×)" for name in others)]
-        )
+    rows = [
+        [label, f"{rate[stock]:,}", *(f"{rate[name]:,} ({rate[name] / rate[stock]:.2f}×)" for name in others)]
+        for label, rate in rates.items()
+    ]
     means = (statistics.geometric_mean(rate[name] / rate[stock] for rate in rates.values()) for name in others)
     rows.append(["Geometric mean", "", *(f"{mean:.2f}×" for mean in means)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return report.markdown([title, *ENGINES], rows)
 
 
 def tables(results: dict[str, Any]) -> list[str]:
@@ -183,7 +184,7 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     path = arguments.output / f"{results['gpu'].lower().replace(' ', '-')}-serving.json"
     path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    print(*tables(results), sep="\n\n")
+    print(*tables(results), sep="\n")
 
 
 if __name__ == "__main__":
