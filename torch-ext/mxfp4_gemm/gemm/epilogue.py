@@ -16,7 +16,7 @@ _GELU_SLOPE, _GELU_CUBIC = tl.constexpr(2 * (2 / math.pi) ** 0.5), tl.constexpr(
 
 @triton.jit
 def _times_sigmoid(value: tl.tensor, argument: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
-    """These two functions are one instruction each, where `exp` and a division also guard against subnormals."""
+    """`exp2` and `rsqrt` are one instruction each, where `exp` and a division also guard against subnormals."""
     root = tl.rsqrt(1 + tl.exp2(argument * (-SLOPE * _LOG2_E)))
     return value * root * root
 

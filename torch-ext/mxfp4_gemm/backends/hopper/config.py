@@ -152,8 +152,10 @@ def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
     launch = min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
     total = launch * (config.groups + 1)
     spare = total - config.groups * (_sums(config) + _AMPLE_REGISTERS)
-    wishes = _MORE_LOADER_REGISTERS, _GATHERING_REGISTERS if problem.x.gather and config.block_m >= _TALL_TILE else 0
-    loader = max([_LOADER_REGISTERS, *(wish for wish in wishes if wish <= spare)])
+    if problem.x.gather and config.block_m >= _TALL_TILE and spare >= _GATHERING_REGISTERS:
+        loader = _GATHERING_REGISTERS
+    else:
+        loader = _MORE_LOADER_REGISTERS if spare >= _MORE_LOADER_REGISTERS else _LOADER_REGISTERS
     group = min((total - loader) // config.groups // 8 * 8, 256)
     return launch, group, min(total - group * config.groups, launch)
 

@@ -64,7 +64,9 @@ def _next_addresses(addresses: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     ptxas would work them all out in one pair, and each copy would wait until the one before it had read that.
     """
     step = gl.to_tensor(SPEC.block_k * (1 if SPEC.fp8 else 2)).to(gl.int64)
-    return gl.inline_asm_elementwise("add.s64 $0, $1, $2;", "=l,l,n", [addresses, step], gl.int64, False, pack=1)
+    return gl.inline_asm_elementwise(
+        "add.s64 $0, $1, $2;", "=l,l,n", [addresses, step], gl.int64, is_pure=False, pack=1
+    )
 
 
 @gluon.jit
