@@ -14,7 +14,7 @@ from mxfp4_gemm import backends
 
 PACKAGE = build.package_dir()
 # From the top down. Every folder may import the generated `_ops`.
-LEVELS = ["", "nn", "ops", "runtime", "backends", "spec", "formats", "gemm", "_ops"]
+LEVELS = ["", "models", "checkpoints", "nn", "ops", "runtime", "backends", "spec", "formats", "gemm", "_ops"]
 OWN_BACKEND = re.compile(rf"(backends|gemm)/({'|'.join(backends.NAMES)})\b")
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
 
@@ -53,7 +53,7 @@ def faults(name, source):
 def test_every_file_keeps_the_rules():
     assert not [(name, fault) for name, source in SOURCES.items() for fault in faults(name, source)]
     assert {name.partition("/")[0] for name in SOURCES if "/" in name} == set(LEVELS[1:-1])
-    assert len([name for name in SOURCES if "/" not in name]) <= 5
+    assert len([name for name in SOURCES if "/" not in name]) <= 6
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,13 @@ Weight-only uses x as it is, W4A8 rounds it to FP8 first, and W4A4 to MXFP4. Eac
 """
 
 from . import layers
-from .nn.checkpoints import from_gguf_blocks, read_weights
-from .nn.convert import quantize_model
+from .checkpoints.recipe import read_config
+from .checkpoints.tensors import from_gguf_blocks, read_weights
+from .models.convert import quantize_model
+from .models.load import load_quantized
+from .models.warmup import warmup
 from .nn.experts import Experts
 from .nn.linear import Linear
-from .nn.load import load_quantized
-from .nn.recipe import read_config
-from .nn.self_check import self_check
-from .nn.warmup import warmup
 from .ops.aiter import (
     batched_gemm_a16wfp4,
     dynamic_mxfp4_quant,
@@ -31,6 +30,7 @@ from .ops.quantize import dequantize, quantize
 from .ops.reduce import splitk_reduce
 from .ops.shuffle import preshuffle
 from .ops.weight import Weight, prepare_weight
+from .self_check import self_check
 
 __version__ = "1.1.0"
 

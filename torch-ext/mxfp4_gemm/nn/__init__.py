@@ -1,1 +1,1 @@
-"""Modules that hold MXFP4 weights, and the functions that put them into a model."""
+"""Modules that hold MXFP4 weights."""

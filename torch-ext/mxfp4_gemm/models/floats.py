@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn.packed import PackedModule
 from ..runtime import compat
-from .packed import PackedModule
 from .replace import Layer, join
 
 Tensors = dict[str, torch.Tensor]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn.linear import Linear
+from ..nn.packed import PackedModule
 from ..runtime import compat
-from .linear import Linear
-from .packed import PackedModule
 
 
 class Answers(nn.Module):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ..nn.packed import Product
 from . import writers
-from .packed import Product
 from .writers import Remark, Rotation, Scheme
 
 SUBJECT = "the quantization_config"

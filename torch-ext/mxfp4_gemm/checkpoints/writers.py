@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
+from ..nn.linear import ROTATION
+from ..nn.packed import Product
 from ..spec.checks import FP8
-from .linear import ROTATION
-from .packed import Product
 
 Config = Mapping[str, Any]
 # Takes all that a layer goes by: its name in the model and in the checkpoint, its class's, and PACKED if it is MXFP4.

@@ -15,7 +15,7 @@ from torch import nn
 import mxfp4_gemm as mx
 import oracle
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import backends
-from ..formats import fp8, mxfp4
-from ..formats.mxfp4 import Pair
-from ..ops.aiter import gemm_a16wfp4, gemm_a16wfp4_preshuffle
-from ..ops.matmul import matmul
-from ..ops.shuffle import preshuffle
-from ..ops.weight import prepare_weight
-from ..spec.activations import Gate
-from ..spec.checks import FP8
-from .experts import Experts
-from .warmup import compile_together
+from . import backends
+from .formats import fp8, mxfp4
+from .formats.mxfp4 import Pair
+from .models.warmup import compile_together
+from .nn.experts import Experts
+from .ops.aiter import gemm_a16wfp4, gemm_a16wfp4_preshuffle
+from .ops.matmul import matmul
+from .ops.shuffle import preshuffle
+from .ops.weight import prepare_weight
+from .spec.activations import Gate
+from .spec.checks import FP8
 
 Tensor = torch.Tensor
 _PRODUCTS: dict[str, Any] = {"weight-only": False, "W4A8": FP8, "W4A4": True}
@@ -92,7 +92,7 @@ def _expert_cases(device: torch.device, generator: torch.Generator) -> Iterator[
 
 
 def _failure(device: torch.device, case: str, fault: str) -> RuntimeError:
-    target, version = backends.target_for(device), import_module("..", __package__).__version__
+    target, version = backends.target_for(device), import_module(".", __package__).__version__
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
     where = f"{gpu} ({target.arch}, backend {target.backend})" if target else gpu
     triton = f", Triton {import_module('triton').__version__}" if target else ""

@@ -15,14 +15,14 @@ from torch import nn
 
 from ..formats.mxfp4 import Pair
 from ..formats.sizes import cdiv
+from ..nn.experts import Experts
+from ..nn.linear import ROTATION
+from ..nn.packed import PackedModule, Product, Slot, operand
 from ..ops.grouped import grouped_matmul
 from ..ops.quantize import as_rows
 from ..runtime import compat
 from ..spec import routing
 from ..spec.activations import GATE_ACTIVATIONS, Gate
-from .experts import Experts
-from .linear import ROTATION
-from .packed import PackedModule, Product, Slot, operand
 
 Tensor = torch.Tensor
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")

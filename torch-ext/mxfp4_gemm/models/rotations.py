@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from ..checkpoints.recipe import SUBJECT
+from ..checkpoints.writers import STORED_ROTATION, Rotation
+from ..nn.linear import ROTATION
 from ..spec import checks
-from .linear import ROTATION
-from .recipe import SUBJECT
 from .replace import join
-from .writers import STORED_ROTATION, Rotation
 
 Tensor = torch.Tensor
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from ..checkpoints.tensors import Packed
 from ..formats.mxfp4 import Pair
 from ..ops.quantize import dequantize
 from ..spec import checks
-from .checkpoints import Packed
 from .replace import Layer, join
 
 Tensor = torch.Tensor

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from . import writers
-from .linear import Linear
-from .packed import PackedModule
+from ..checkpoints import writers
+from ..nn.linear import Linear
+from ..nn.packed import PackedModule
 from .stacks import GptOssExperts
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ..checkpoints import writers
+from ..checkpoints.recipe import Recipe
+from ..checkpoints.tensors import Packed
+from ..nn.packed import PackedModule, Product
 from ..ops.quantize import dequantize
 from ..spec import checks
-from . import checkpoints, record, writers
+from . import record
 from .floats import Tensors
-from .packed import PackedModule, Product
-from .recipe import Recipe
 from .replace import Layer, join
 from .rotations import StoredRotations, rotate
 from .sources import Piece, Source, Sources, check_shape
@@ -34,7 +36,7 @@ class Matching:
         model: nn.Module,
         given: Tensors,
         stored_keys: Mapping[str, str],
-        weights: dict[str, checkpoints.Packed],
+        weights: dict[str, Packed],
         recipe: Recipe,
     ) -> None:
         self._given, self._stored_keys, self._recipe = given, stored_keys, recipe
@@ -46,7 +48,7 @@ class Matching:
 
     def _names(self, layer: Layer, piece: Piece) -> list[str]:
         """All that a config may call a piece by."""
-        packed = piece.weight if isinstance(piece.weight, checkpoints.Packed) else None
+        packed = piece.weight if isinstance(piece.weight, Packed) else None
         key = packed.data_key if packed else join(piece.name, "weight")
         stored = self._stored_keys.get(key, key).removesuffix(key.removeprefix(piece.name))
         kinds = ["Linear", type(layer.module).__name__] + [writers.PACKED] * bool(packed)

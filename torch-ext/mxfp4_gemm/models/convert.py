@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ..formats.mxfp4 import ROUNDING_CARRY, Pair
+from ..nn.packed import PackedModule, Product
 from ..ops.quantize import quantize
 from ..spec import checks
 from . import answers, record
-from .packed import PackedModule, Product
 from .replace import Layer, find_layers, pack_layer, replace_layer
 from .rotations import hadamard, rotate
 

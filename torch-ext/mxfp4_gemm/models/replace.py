@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from ..formats.mxfp4 import BLOCK, Pair
+from ..nn.linear import Linear
+from ..nn.packed import PackedModule, Product
 from ..runtime import compat
 from ..spec import checks
 from . import stacks
-from .linear import Linear
-from .packed import PackedModule, Product
 
 # These hand their children's weights straight to torch's fused functions.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import answers, checkpoints, floats, record
+from ..checkpoints.recipe import Recipe
+from ..checkpoints.tensors import scan, tensors_of
+from ..nn.packed import PackedModule, Product, warn_of_stale_graphs
+from . import answers, floats, record
 from .convert import Model
 from .floats import listing
 from .matching import Job, Matching
-from .packed import PackedModule, Product, warn_of_stale_graphs
-from .recipe import Recipe
 from .replace import find_layers, pack_layer, replace_layer
 
 Device = torch.device | str | int
@@ -23,7 +24,7 @@ def _stored_keys(
     model: nn.Module, state_dict: Mapping[str, Any], rename: Callable[[str], str] | None
 ) -> dict[str, str]:
     """Each key as the model would have it, with the key in the checkpoint."""
-    checkpoints.tensors_of(state_dict)
+    tensors_of(state_dict)
     moved = not any(_OLD_NAME in f".{name}." for name, _ in model.named_modules())
     keys: dict[str, str] = {}
     for key in state_dict:
@@ -62,7 +63,7 @@ def load_quantized(
     chosen = Product.checked(False if quantize_input is None else quantize_input, input_rounding)
     layers, stored_keys = find_layers(model), _stored_keys(model, state_dict, rename)
     given = {new: state_dict[old] for new, old in stored_keys.items()}
-    weights, foreign = checkpoints.scan(given)
+    weights, foreign = scan(given)
     if foreign:
         raise ValueError(foreign[0] + f". {len(foreign) - 1} more weights are not MXFP4 either" * (len(foreign) > 1))
     if hollow := [key for key, value in given.items() if getattr(value, "is_meta", False)]:

@@ -10,12 +10,12 @@ from torch import nn
 
 from .. import backends
 from ..formats.sizes import cdiv, size_class
+from ..nn.linear import Linear
+from ..nn.packed import PackedModule
 from ..ops.grouped import grouped_matmul
 from ..ops.matmul import matmul
 from ..ops.weight import Weight, check_weight
 from ..spec import checks
-from .linear import Linear
-from .packed import PackedModule
 
 _USUAL_TOP_K = 8  # the most that today's models pick
 _LAYER_OPTIONS = ("top_k", "expert_map")

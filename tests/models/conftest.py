@@ -1,0 +1,1 @@
+from module_fixtures import _fresh_start, layout, place  # noqa: F401
