@@ -36,7 +36,7 @@ class Mxfp4GemmConfig(QuantizationConfigMixin):
         quantize_input: bool | str | None = None,
         *,
         rounding: str = "even",
-        skip: Iterable[str] = ("lm_head",),
+        skip: Iterable[str] | None = None,
         input_rounding: str = "even",
         rotation: int | None = None,
     ) -> None:

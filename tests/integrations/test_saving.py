@@ -58,7 +58,7 @@ def test_quantise_save_and_load(family, tmp_path):
     assert_same_state(model.state_dict(), source.state_dict())
     model.save_pretrained(tmp_path / "packed")
     source.save_pretrained(tmp_path / "ours")
-    assert stated(tmp_path / "packed")["format"] == "mxfp4-pack-quantized"
+    assert stated(tmp_path / "packed")["quant_method"] == ("mxfp4" if family == "gpt_oss" else "compressed-tensors")
     for each in model, *(opened(tmp_path / name, family) for name in ("float", "packed", "ours")):
         assert torch.equal(logits(each), expected) and each.num_parameters() == count
     if family != "gpt_oss":  # transformers misreads llm-compressor's gpt-oss too

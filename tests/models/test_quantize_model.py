@@ -11,7 +11,7 @@ from torch import nn
 
 import mxfp4_gemm as mx
 import oracle
-from model_kit import K, M, assert_same_state, error, library, llama, mlp, quantised_twin
+from model_kit import K, M, assert_same_state, error, library, llama, mlp, quantised_twin, tiny
 
 
 def packed(model):
@@ -46,12 +46,43 @@ def test_the_options_reach_every_layer():
         ({"skip": ()}, ["a.up", "a.down", "b.up", "b.down", "lm_head"]),
         ({"skip": ["up", "lm_*"]}, ["a.down", "b.down"]),
         ({"skip": iter(["a.up", "*.down"])}, ["b.up", "lm_head"]),
+        ({"skip": ["re:.*up$", "re:b"]}, ["a.down", "lm_head"]),
         ({"skip": "a"}, ["b.up", "b.down", "lm_head"]),
     ],
 )
 def test_skip(options, expected):
     model = nn.ModuleDict({"a": mlp(), "b": mlp(), "lm_head": nn.Linear(32, 8)})
     assert packed(mx.quantize_model(model, **options)) == expected
+
+
+def test_routers_and_gates_stay_float_but_not_half_of_a_gated_mlp():
+    sizes = {"gate": 8, "router": 64, "shared_expert_gate": 1, "gate_proj": 32, "aggregate": 8}
+    moe = nn.ModuleDict({name: nn.Linear(32, n) for name, n in sizes.items()})
+    model = nn.ModuleDict({"moe": moe, "mlp": nn.ModuleDict({"gate": nn.Linear(32, 64)}), "score": nn.Linear(32, 2)})
+    assert packed(mx.quantize_model(model)) == ["moe.gate_proj", "moe.aggregate", "mlp.gate"]
+
+
+def test_of_gpt_oss_only_the_experts_are_packed():
+    model = mx.quantize_model(tiny("gpt_oss"))
+    assert packed(model) == [] and all(isinstance(layer.mlp.experts, mx.Experts) for layer in model.model.layers)
+    assert len(packed(mx.quantize_model(model, skip="lm_head"))) == 8
+
+
+@pytest.mark.parametrize("skip", [None, ("lm_head",)])
+def test_the_head_stays_float_whatever_it_is_called(skip):
+    model = tiny("biogpt", tie_word_embeddings=False)
+    assert type(mx.quantize_model(model, skip=skip).output_projection) is nn.Linear and len(packed(model)) == 12
+    assert packed(mx.quantize_model(mlp(), skip=skip)) == ["up", "down"]
+
+
+def test_skip_while_a_float_checkpoint_loads(tmp_path):
+    integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
+    sizes = dict(moe_intermediate_size=32, shared_expert_intermediate_size=32, num_experts=4)
+    tiny("qwen2_moe", **sizes).save_pretrained(tmp_path)
+    block = integration.from_pretrained(tmp_path).model.layers[0].mlp
+    assert type(block.shared_expert_gate) is nn.Linear and type(block.shared_expert.gate_proj) is mx.Linear
+    with pytest.raises(ValueError, match="'self_atn', which matches no module. The nearest names are self_attn"):
+        integration.from_pretrained(tmp_path, quantization_config=integration.Mxfp4GemmConfig(skip=["self_atn"]))
 
 
 class Doubled(nn.Linear):
@@ -111,7 +142,10 @@ def test_a_meta_model_then_takes_a_state_dict():
     ("options", "kind", "message"),
     [
         ({"rounding": "up"}, ValueError, "rounding is 'up'"),
-        ({"skip": None}, TypeError, "skip is None"),
+        ({"skip": 3}, TypeError, "skip has 3"),
+        ({"skip": ("lm_head", "dwon")}, ValueError, "'dwon', which matches no module. The nearest names are down"),
+        ({"skip": ["up", "re:own"]}, ValueError, "'re:own', which matches no module"),
+        ({"skip": "re:(up"}, ValueError, r"'\(up' is no regular expression"),
         ({"skip": [nn.Linear]}, TypeError, "expected patterns"),
         ({"quantize_input": "yes"}, ValueError, "quantize_input is 'yes'"),
         ({"model": {}}, TypeError, "model is dict"),

@@ -18,6 +18,7 @@ Config = Mapping[str, Any]
 # Takes all that a layer goes by: its name in the model and in the checkpoint, its class's, and PACKED if it is MXFP4.
 Selector = Callable[[Collection[str]], bool]
 PACKED = "<packed>"
+REGEX = "re:"
 OUR_METHOD, GPT_OSS_METHOD, QUARK_METHOD = "mxfp4-gemm", "mxfp4", "quark"
 # Under any writer, an entry with such a name is refused unless its reader has looked into it.
 _CHANGES_ARITHMETIC = re.compile("rotation|hadamard|spinquant|transform_|sparsity|smooth")
@@ -49,6 +50,13 @@ _SMALL_FLOATS = re.compile(r"[68]-bit (float|(mx_)?fp)|(fp|float)[68]")  # as th
 
 def product_for(inputs: str) -> Product | None:
     return _PRODUCTS.get(W4A8 if _SMALL_FLOATS.match(inputs) else inputs)
+
+
+def regex(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"the pattern {pattern!r} is no regular expression: {error}") from None
 
 
 def _everywhere(names: Collection[str]) -> bool:

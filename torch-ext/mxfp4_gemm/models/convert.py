@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 import torch
@@ -15,23 +14,10 @@ from ..spec import checks
 from . import answers, record
 from .replace import Layer, find_layers, pack_layer, replace_layer
 from .rotations import hadamard, rotate
+from .skipping import skipped
 
 Model = TypeVar("Model", bound=nn.Module)
 _ROTATED_AT_ONCE = 1 << 22  # weights
-
-
-def _patterns(skip: Iterable[str]) -> list[str]:
-    patterns = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"skip is {skip!r}; expected patterns of module names, such as ('lm_head', '*.mlp.gate')")
-    return patterns
-
-
-def _matches(name: str, patterns: list[str]) -> bool:
-    """Whether a pattern matches this module or one that holds it."""
-    parent, _, last = name.rpartition(".")
-    matched = any(fnmatchcase(name, pattern) or fnmatchcase(last, pattern) for pattern in patterns)
-    return matched or (bool(parent) and _matches(parent, patterns))
 
 
 def _check_side(side: object) -> None:
@@ -57,6 +43,10 @@ def _quantize_rotated(weight: torch.Tensor, rotation: torch.Tensor, rounding: st
     return torch.cat(data), torch.cat(scales)
 
 
+def _without(layers: list[Layer], kept: set[nn.Module]) -> list[Layer]:
+    return [layer for layer in layers if layer.module not in kept and not isinstance(layer.module, PackedModule)]
+
+
 def _takes_rotation(layer: Layer, side: int) -> bool:
     return not layer.is_stack and layer.shape("weight")[-1] % side == 0
 
@@ -75,26 +65,23 @@ def quantize_model(
     *,
     quantize_input: bool | str = False,
     rounding: str = "even",
-    skip: Iterable[str] = ("lm_head",),
+    skip: Iterable[str] | None = None,
     input_rounding: str = "even",
     rotation: int | None = None,
 ) -> Model:
     """Packs `model`'s linear layers and transformers' experts in place, for any of `matmul`'s products.
 
     `rounding` is the weights'. `rotation` folds a Hadamard matrix of that size into each linear layer.
-    `skip` holds fnmatch patterns, matched against a module's full name or its last part; a match leaves the module
-    and all that it holds. A layer that can't be converted is left as it is, with a warning. Returns `model`.
+    `skip` holds fnmatch patterns for a module's full name or its last part, or regular expressions after "re:"; a match
+    leaves the module and all that it holds. None leaves the head, routers and gates, and gpt-oss's attention.
+    A layer that can't be converted is left as it is, with a warning. Returns `model`.
     """
     product = Product.checked(quantize_input, input_rounding)
     if rotation is not None:
         _check_side(rotation)
     checks.choice("rounding", rounding, ROUNDING_CARRY)
-    patterns = _patterns(skip)
-    layers = [
-        layer
-        for layer in find_layers(model)
-        if not isinstance(layer.module, PackedModule) and not any(_matches(name, patterns) for name in layer.names)
-    ]
+    layers = find_layers(model)
+    layers = _without(layers, skipped(model, layers, skip))
     for layer in layers:
         if layer.obstacle:
             warnings.warn(f"{layer.names[0]} is left unquantised: {layer.obstacle}", stacklevel=2)
