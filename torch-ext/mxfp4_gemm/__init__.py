@@ -8,6 +8,7 @@ from .checkpoints.recipe import read_config
 from .checkpoints.tensors import from_gguf_blocks, read_weights
 from .models.convert import quantize_model
 from .models.load import load_quantized
+from .models.saving import PackedModel
 from .models.warmup import warmup
 from .nn.experts import Experts
 from .nn.linear import Linear
@@ -37,6 +38,7 @@ __version__ = "1.1.0"
 __all__ = [
     "Experts",
     "Linear",
+    "PackedModel",
     "Weight",
     "batched_gemm_a16wfp4",
     "dequantize",

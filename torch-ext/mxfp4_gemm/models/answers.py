@@ -13,6 +13,7 @@ from torch import nn
 from ..nn.linear import Linear
 from ..nn.packed import PackedModule
 from ..runtime import compat
+from .saving import PackedModel
 
 
 class Answers(nn.Module):
@@ -21,7 +22,7 @@ class Answers(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         compat.share_members(module, self)
-        self.kind: Any = type(module)
+        self.kind: Any = getattr(module, "_float_class", type(module))
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """Where packing has left none, an empty one, since callers take the first for its device and dtype."""
@@ -42,6 +43,8 @@ def attach(model: nn.Module) -> None:
     """To the modules of transformers that hold packed layers."""
     for module in model.modules():
         if "config" in vars(module) and any(isinstance(child, PackedModule) for child in module.modules()):
+            if hasattr(module, "save_pretrained") and not isinstance(module, PackedModel):
+                module.__class__ = PackedModel._class_for(type(module))
             if hasattr(type(module), "num_parameters"):
                 vars(module)["num_parameters"] = Answers(module).num_parameters
             if next(module.named_parameters(), None) is None:
