@@ -5,11 +5,11 @@ Importing it registers `Mxfp4GemmConfig` with transformers.
 
 try:
     from .pretrained import from_pretrained
-    from .quantizer import Mxfp4GemmConfig
+    from .quantizer import Mxfp4GemmConfig, Mxfp4GemmQuantizer
 except ImportError as error:
     raise ImportError(
         f"mxfp4_transformers needs transformers 5.17 or later ({error}). Install mxfp4-gemm[transformers]: "
         'in a checkout, that is pip install ".[transformers]"'
     ) from error
 
-__all__ = ["Mxfp4GemmConfig", "from_pretrained"]
+__all__ = ["Mxfp4GemmConfig", "Mxfp4GemmQuantizer", "from_pretrained"]

@@ -13,7 +13,9 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 
 def when_loaded(model: Any, finish: Callable[[Any], None]) -> None:
@@ -49,13 +51,11 @@ def usual_conversions(model: Any) -> list[Any]:
     return [each for each in get_model_conversion_mapping(model, add_legacy=False) if type(each) is not PrefixChange]
 
 
-def save_through(model: Any, conversions: list[Any]) -> None:
-    """`save_pretrained` undoes these."""
-    model._weight_conversions = conversions
-
-
-def saves_adapters(model: Any) -> bool:
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
+def reverted(model: Any, state: dict[str, Any], conversions: list[Any]) -> dict[str, Any]:
+    """As `save_pretrained` turns a model's state into a checkpoint's."""
+    twin = copy.copy(model)
+    twin._weight_conversions = conversions
+    return revert_weight_conversion(twin, remove_tied_weights_from_state_dict(state, model))
 
 
 def renamed(keys: Iterable[str], conversions: list[Any], model: Any = None) -> dict[str, str]:

@@ -2,12 +2,12 @@
 
 import copy
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from .quantizer import Mxfp4GemmConfig
-from .saving import configs_of
 
 # These find the files, so both the config and the model need them.
 _HUB_OPTIONS = (
@@ -22,6 +22,14 @@ _HUB_OPTIONS = (
     "trust_remote_code",
 )
 _MODEL_OPTIONS = ("dtype", "torch_dtype")
+
+
+def configs_of(config: Any) -> Iterator[Any]:
+    """A config, and those of its model's parts."""
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from configs_of(part)
 
 
 def from_pretrained(

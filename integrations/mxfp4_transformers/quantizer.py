@@ -1,7 +1,6 @@
 """What transformers calls while it loads and saves a model."""
 
 import itertools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +12,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import mxfp4_gemm as mx
 
 from . import compat, files
+from .names import Names
 from .opening import Opening
 from .quantizing import Quantizing
-from .saving import Saving
 
 METHOD = "mxfp4-gemm"
 _BYTES_PER_WEIGHT = 17 / 32
@@ -61,9 +60,10 @@ class Mxfp4GemmConfig(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class Mxfp4GemmQuantizer(HfQuantizer):
+    """A loaded model's `hf_quantizer`."""
+
     is_trainable = is_compileable = True
     _job: Any = None  # while the model loads
-    _model: Any = None  # weakly, or a model would outlive its last use
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
         places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
@@ -125,17 +125,16 @@ class Mxfp4GemmQuantizer(HfQuantizer):
         self._transposed, self._record = job.transposed, model.config.quantization_config
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        model.config.quantization_config, self._model = self._record, weakref.ref(model)
+        model.config.quantization_config = self._record
         return model
 
     def is_serializable(self, *arguments: Any) -> bool:
-        """Raises with the reason, before `save_pretrained` has made its folder."""
-        if self._model and (model := self._model()) and model.hf_quantizer is self and not compat.saves_adapters(model):
-            Saving(model, self._transposed)
         return True
 
-    def get_state_dict_and_metadata(self, model: Any, *arguments: Any) -> tuple[Any, dict[str, str]]:
-        return None if compat.saves_adapters(model) else Saving(model, self._transposed).start(), {}
+    def get_state_dict_and_metadata(self, model: Any, *arguments: Any) -> tuple[None, dict[str, str]]:
+        if not isinstance(model, mx.PackedModel):
+            raise TypeError("this model is from an older pickle: call mxfp4_gemm.quantize_model(model, skip='*') first")
+        return None, {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None}
+    def checkpoint_names(self, model: Any) -> Names:
+        return Names(model, self._transposed)

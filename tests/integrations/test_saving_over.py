@@ -131,3 +131,11 @@ def test_a_copy_saves_as_the_model_does(route, clone, tmp_path):
     model.save_pretrained(tmp_path / "fresh", max_shard_size=SHARDED)
     clone(model).save_pretrained(tmp_path / "over", max_shard_size=SHARDED)
     assert files(tmp_path / "over") == files(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_saving_leaves_the_model_as_it_was_and_its_config_plain(route, tmp_path):
+    model = packed(route, source(tmp_path, 0))
+    before = model.config.to_dict()
+    model.save_pretrained(tmp_path)
+    assert model.config.to_dict() == before and b"mxfp4_" not in pickle.dumps(model.config)

@@ -1,5 +1,6 @@
-"""Keeps a transformers model's config true of its packed layers, as `save_pretrained` writes it beside them."""
+"""Keeps a transformers model's config true of its state dict."""
 
+from collections import OrderedDict
 from typing import Any
 
 from torch import nn
@@ -9,11 +10,7 @@ from ..nn.linear import Linear
 from ..nn.packed import PackedModule
 from .stacks import GptOssExperts
 
-
-class Record(dict[str, Any]):
-    """Our `quantization_config`. Models may share a config, so it remembers the writer's, which is not saved."""
-
-    replaced: Any = None
+_GPT_OSS_FLOATS = "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"
 
 
 def _configs(model: nn.Module) -> list[Any]:
@@ -47,9 +44,13 @@ def _steps(config: Any, loaded: bool) -> list[str]:
     )
 
 
-def _entries(config: Any, layers: dict[str, PackedModule], loaded: bool) -> dict[str, Any]:
+def packed_layers(model: nn.Module) -> dict[str, PackedModule]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+
+
+def describe(config: Any, layers: dict[str, PackedModule], loaded: bool = True) -> dict[str, Any]:
     """With these, transformers alone gives the same model or raises. An entry is None where the layers differ."""
-    packed, old, steps = layers.values(), _stated(config), _steps(config, loaded)
+    packed, steps = layers.values(), _steps(config, loaded)
     modes, roundings = {module.quantize_input for module in packed}, {module.input_rounding for module in packed}
     entries: dict[str, Any] = {"quantize_input": next(iter(modes)) if len(modes) == 1 else None}
     if steps:
@@ -63,23 +64,19 @@ def _entries(config: Any, layers: dict[str, PackedModule], loaded: bool) -> dict
         return {"quant_method": writers.OUR_METHOD, **entries}
     experts = sum(isinstance(module, GptOssExperts) for module in packed)
     if experts == getattr(config, "num_hidden_layers", None) and modes == {False} and not steps:
-        published = isinstance(old, dict) and old.get("quant_method") == writers.GPT_OSS_METHOD
-        return old if published else {"quant_method": writers.GPT_OSS_METHOD}
+        return {"quant_method": writers.GPT_OSS_METHOD, "modules_to_not_convert": list(_GPT_OSS_FLOATS)}
     # It would draw random experts for keys that it doesn't know. Only a config without a method stops it.
     return {"packed_by": writers.OUR_METHOD, **entries}
 
 
 def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
     """`loaded`: the weights are a checkpoint's. `exact`: they also lie and run just as its config says."""
-    packed = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+    packed = packed_layers(model)
     for place, config in enumerate(_configs(model) if packed else ()):
         old = _stated(config)
         if exact and old and writers.method_of(old) == writers.QUARK_METHOD:
             config.quantization_config = old  # Quark's names are ours
         elif old or not place:
-            config.quantization_config = Record(_entries(config, packed, loaded))
-            config.quantization_config.replaced = old if loaded and not isinstance(old, Record) else None
-    for module in model.modules() if packed else ():
-        if hasattr(module, "save_pretrained"):
-            # Otherwise transformers saves some models under older keys, for which `load_quantized` has no place.
-            vars(module)["_weight_conversions"] = []
+            # Models may share a config, so ours remembers the writer's. JSON leaves out an OrderedDict's attributes.
+            config.quantization_config = OrderedDict(describe(config, packed, loaded))
+            vars(config.quantization_config)["replaced"] = old if loaded and not hasattr(old, "replaced") else None

@@ -1,10 +1,45 @@
 """`save_pretrained` for a transformers model that holds packed layers."""
 
+import copy
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from ..checkpoints import writers
 from ..checkpoints.folder import replacing
+from . import matrices, record
+from .floats import Tensors
+
+
+def _to_host(module: nn.Module, state: Tensors, prefix: str, metadata: Any) -> None:
+    """A packed layer's state is a copy, and the GPU may have no room for those of all layers."""
+    state.update({key: value.cpu() for key, value in state.items() if key.startswith(prefix)})
+
+
+def _contents(model: Any, state: Tensors | None, published: bool) -> tuple[Tensors, Any]:
+    """The tensors to write, and their `quantization_config`."""
+    layers, own = record.packed_layers(model), getattr(model.config, "quantization_config", None)
+    if wrapped := next((name for name, _ in model.named_modules() if name.endswith(".base_layer")), None):
+        raise ValueError(f"{wrapped} is inside an adapter; expected the model that peft returned, or that one unloaded")
+    with ExitStack() as hooks:
+        for layer in layers.values():
+            hooks.enter_context(layer.register_state_dict_post_hook(_to_host))
+        state = dict(model.state_dict() if state is None else state)
+    config = own if own and writers.method_of(own) == writers.QUARK_METHOD else record.describe(model.config, layers)
+    names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
+    if published and names and writers.method_of(config) != writers.GPT_OSS_METHOD:
+        return matrices.compressed(model, layers, state, names(model))
+    return state, config
+
+
+def _forget_quantization(config: Any) -> None:
+    """In the configs of a composite model's parts too."""
+    vars(config).pop("quantization_config", None)
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        _forget_quantization(part)
 
 
 class PackedModel:
@@ -37,9 +72,13 @@ class PackedModel:
     ) -> None:
         """transformers' own, but a checkpoint that is in the folder stays whole until the new one is."""
         save, folder = self._float_class.save_pretrained, Path(save_directory)
-        if getattr(self, "_hf_peft_config_loaded", False) or not self.should_save_on_this_rank(is_main_process):
-            return save(self, save_directory, is_main_process, state_dict, **options)  # an adapter alone, or nothing
-        if quantizer := getattr(self, "hf_quantizer", None):
-            quantizer.is_serializable()
+        writes_layers = record.packed_layers(self) and not getattr(self, "_hf_peft_config_loaded", False)
+        if not (writes_layers and self.should_save_on_this_rank(is_main_process)):
+            return save(self, save_directory, is_main_process, state_dict, **options)
+        state, config = _contents(self, state_dict, options.pop("save_original_format", True))
+        twin = copy.copy(self)
+        twin.config, twin.hf_quantizer = copy.deepcopy(self.config), None
+        _forget_quantization(twin.config)
+        twin.config.quantization_config = config
         with replacing(folder, options.get("variant")) as new:
-            save(self, new, state_dict=state_dict, **{"repo_id": folder.name} | options)
+            save(twin, new, state_dict=state, save_original_format=False, **{"repo_id": folder.name} | options)

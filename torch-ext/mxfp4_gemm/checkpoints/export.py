@@ -1,18 +1,23 @@
 """Writes MXFP4 matrices as compressed-tensors does, in its format `mxfp4-pack-quantized`."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from ..formats.mxfp4 import BLOCK
+from ..spec.checks import FP8
+from .writers import REGEX
+
 _FORMAT = "mxfp4-pack-quantized"
 _FLOAT = {"type": "float", "symmetric": True}
-_MXFP4 = _FLOAT | {"num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_MXFP4 = _FLOAT | {"num_bits": 4, "strategy": "group", "group_size": BLOCK, "scale_dtype": "torch.uint8"}
 _INPUTS = {
     False: None,
     True: _MXFP4 | {"dynamic": True},
-    "fp8": _FLOAT | {"num_bits": 8, "strategy": "token", "dynamic": True},
+    FP8: _FLOAT | {"num_bits": 8, "strategy": "token", "dynamic": True},
 }
 
 
@@ -51,12 +56,12 @@ def _by_rotation(matrices: Iterable[Matrix]) -> list[tuple[torch.Tensor, list[st
 
 
 def write(
-    matrices: list[Matrix], floats: list[str], aliases: Mapping[str, list[str]]
+    matrices: list[Matrix], floats: list[str], aliases: Callable[[Iterable[str]], list[str]]
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The tensors and the `quantization_config`. That lists a matrix, or one of the `floats`, by its `aliases`."""
 
     def listed(names: Iterable[str]) -> list[str]:
-        return [alias for name in names for alias in aliases[name]]
+        return [REGEX + re.escape(name[:-1]) if name.endswith("*") else name for name in aliases(names)]
 
     tensors: dict[str, torch.Tensor] = {}
     products = defaultdict(list)

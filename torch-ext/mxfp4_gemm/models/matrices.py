@@ -1,0 +1,74 @@
+"""Takes a packed model apart into the single matrices that compressed-tensors stores.
+
+`names` is `mxfp4_transformers`' account of what the model's published checkpoints call its tensors.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..checkpoints import export
+from ..checkpoints.export import Matrix
+from ..nn.linear import ROTATION, Linear
+from ..nn.packed import PackedModule
+from .floats import Tensors
+from .stacks import matrices_of
+
+
+def _experts(name: str, layer: Any, state: Tensors, names: Any) -> Iterator[Matrix]:
+    for matrix, slot in zip(matrices_of(layer), layer._slots, strict=True):
+        data, scales = state.pop(f"{name}.{slot.data}").flatten(-2), state.pop(f"{name}.{slot.scales}")
+        bias, rotation = (state.pop(f"{name}.{matrix}_{key}", None) for key in ("bias", ROTATION))
+        parts, height = names.parts(name, matrix), data.shape[1]
+        for expert, (index, part) in itertools.product(range(len(data)), enumerate(parts)):
+            share = slice(index * height // len(parts), (index + 1) * height // len(parts))
+            rows = expert, slice(index, None, len(parts)) if layer.interleaved else share
+            yield Matrix(
+                name=f"{name}.{expert}.{part}",
+                data=data[rows].clone(),
+                scales=scales[rows].clone(),
+                bias=None if bias is None else bias[rows].clone(),
+                rotation=rotation,
+                product=layer.quantize_input,
+            )
+
+
+def _matrices(name: str, layer: PackedModule, state: Tensors, names: Any) -> Iterator[Matrix]:
+    """Takes a layer's tensors out of `state`."""
+    if layer.input_rounding != "even":
+        raise ValueError(f"{name} quantises its input with {layer.input_rounding!r} rounding")
+    if name in names.transposed:
+        raise ValueError(f"{name} was a Conv1D")
+    if isinstance(layer, Linear):
+        yield Matrix(
+            name=name,
+            data=state.pop(f"{name}.weight"),
+            scales=state.pop(f"{name}.weight_scale"),
+            bias=state.pop(f"{name}.bias", None),
+            rotation=state.pop(f"{name}.{ROTATION}", None),
+            product=layer.quantize_input,
+        )
+    else:
+        yield from _experts(name, layer, state, names)
+
+
+def _floats(model: nn.Module) -> Iterator[str]:
+    """Whatever a reader might take for a linear layer. vLLM's routers are, though transformers' are not."""
+    for name, module in model.named_modules():
+        ranks = {key: each.dim() for key, each in module.named_parameters(recurse=False)}
+        if ranks.get("weight") == 2 and not isinstance(module, nn.Embedding):
+            yield name
+        elif ranks.get("down_proj") == 3:
+            yield f"{name}.*"
+
+
+def compressed(
+    model: nn.Module, layers: dict[str, PackedModule], state: Tensors, names: Any
+) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors and the `quantization_config`."""
+    state = dict(state)
+    matrices = [each for name, layer in layers.items() for each in _matrices(name, layer, state, names)]
+    packed, config = export.write(matrices, list(_floats(model)), names.aliases)
+    return names.stored(state, packed), config
