@@ -11,7 +11,7 @@ import calls
 import mxfp4_gemm
 import oracle
 from mxfp4_gemm import backends
-from mxfp4_gemm.formats.prepared import LAYOUTS
+from mxfp4_gemm.formats.prepared import BY_NAME, LAYOUTS
 
 both_modes = pytest.mark.parametrize("quantize_input", [False, True])
 
@@ -152,7 +152,23 @@ def test_a_weight_over_copies_of_its_parts(backend):
 
     for call in product, torch.compile(product, fullgraph=True, backend="aot_eager"):
         oracle.assert_close(call(x), *oracle.product(x.cpu(), data, scales, False))
-    with pytest.raises(ValueError, match="have shapes"):
-        mxfp4_gemm.matmul(x, mxfp4_gemm.Weight.from_parts(held[0][:-1], held[1], kind))
     with pytest.raises(TypeError, match="kind is"):
         mxfp4_gemm.Weight.from_parts(*held, (1, 2))
+
+
+@pytest.mark.parametrize("layout", BY_NAME)
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data, scales: (data[:-1], scales),
+        lambda data, scales: (data, scales[:, :-4].contiguous()),
+        lambda data, scales: (data[None], scales),
+        lambda data, scales: (data[None, None], scales[None, None]),
+        lambda data, scales: (data.flatten(), scales.flatten()),
+    ],
+)
+def test_parts_of_the_wrong_size_are_refused_in_every_layout(monkeypatch, layout, spoil):
+    monkeypatch.setattr(backends, "layout_for", lambda device: BY_NAME[layout])
+    *tensors, kind = mxfp4_gemm.prepare_weight(*calls.operands(1, 128, 256)[1:]).parts()
+    with pytest.raises(ValueError, match="have shapes"):
+        mxfp4_gemm.Weight.from_parts(*spoil(*tensors), kind)

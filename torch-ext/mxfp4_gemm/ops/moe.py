@@ -73,6 +73,7 @@ def describe(
     (tokens, top_k), experts, hidden, inner = ids.shape, w.shape[0], options.facts.k, options.down_facts.k
     if (picks := tokens * top_k) > _MOST_PICKS:
         raise ValueError(f"ids has shape {tuple(ids.shape)}; expected at most {_MOST_PICKS} ids in a call")
+    checks.exact_shape("down", down_w, (experts, *down_w.shape[-2:]), ", a matrix for each of gate_up's")
     mapped = expert_map.shape[0] if expert_map else 0
     source = problem.chosen_input(x, hidden, None, options)
 

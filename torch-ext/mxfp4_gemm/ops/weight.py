@@ -10,7 +10,7 @@ from ..formats import prepared
 from ..formats.prepared import WeightInfo
 from ..runtime.dispatch import is_eager
 from ..runtime.prepare import remember
-from ..spec import checks
+from ..spec import checks, problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +74,8 @@ class Weight:
             checks.dtype(f"{name}'s dtype", tensor.dtype, (torch.uint8,))
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} is not contiguous; expected one of a Weight's parts(), or a copy")
+        problem.check_parts(kind, data, scales)
+        checks.same_device({"data": data.device, "scales": scales.device})
         return assemble(data, scales, kind)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:

@@ -190,14 +190,22 @@ def chosen_input(x: Info, k: int, rotation: Info | None, options: Options) -> In
     return given._replace(rotation=Rotation(matrix=matrix, side=side, one_tile=options.batch_invariant))
 
 
-def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any]:
-    """The fields of a `Problem` that a prepared weight decides."""
-    layout, shapes = LAYOUTS[info.layout].name, LAYOUTS[info.layout].shapes(info.n, info.k)
-    if (data.shape[-2:], scales.shape[-2:]) != shapes or data.shape[:-2] != scales.shape[:-2]:
+def check_parts(info: WeightInfo, data: Info | torch.Tensor, scales: Info | torch.Tensor) -> None:
+    shapes, stack = LAYOUTS[info.layout].shapes(info.n, info.k), data.shape[:-2][:1]
+    if (data.shape, scales.shape) != ((*stack, *shapes[0]), (*stack, *shapes[1])):
         raise ValueError(
             f"the weight's data and scales have shapes {tuple(data.shape)} and {tuple(scales.shape)}; expected "
             f"{shapes[0]} and {shapes[1]} for each matrix. Give a layer new weights with load_state_dict"
         )
+
+
+def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any]:
+    """The fields of a `Problem` that a prepared weight decides. A layer's buffers come here unchecked."""
+    check_parts(info, data, scales)
+    for part in data, scales:
+        if part.dtype.itemsize != 1 or (part.shape[-1] > 1 and part.strides[-1] != 1):
+            raise ValueError("the weight's rows are not runs of bytes. Give a layer new weights with load_state_dict")
+    layout = LAYOUTS[info.layout].name
     w, w_scales = (operand(*pair, column_stride=1, layout=layout) for pair in (("w", data), ("w_scales", scales)))
     return {"n": info.n, "k": info.k, "w": w, "w_scales": w_scales, "weight_info": info}
 
