@@ -92,7 +92,7 @@ def test_a_captured_graph_follows_a_reloaded_rotation():
     layer.load_state_dict(layer.state_dict() | {"input_rotation": ROTATION})
     graph.replay()
     assert_right(y, {"quantize_input": "fp8"})
-    with pytest.warns(UserWarning, match="captured again"):
+    with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
         layer.load_state_dict(layer.state_dict() | {"input_rotation": torch.eye(64)})
 
 

@@ -1,4 +1,6 @@
-"""New weights go to the old addresses, so a captured CUDA graph computes with them, or there is a warning."""
+"""New weights go to the old addresses, so a captured CUDA graph computes with them, or they are refused."""
+
+import copy
 
 import pytest
 import torch
@@ -7,10 +9,10 @@ from torch import nn
 import mxfp4_gemm as mx
 import oracle
 from model_kit import K, M, N, assert_linear, assert_same_state, error, loaded_linear, needs_gpu
+from mxfp4_gemm.runtime import graphs
 from test_gpt_oss import EXPERTS, checkpoint, expected_output, gpt_oss, routed
 
-STALE = "must be captured again"
-pytestmark = pytest.mark.filterwarnings(f"error:.*{STALE}")
+CAPTURED = "has been captured in a CUDA graph"
 LOADERS = pytest.mark.parametrize("load", [nn.Module.load_state_dict, mx.load_quantized], ids=["torch", "ours"])
 ROWS, SPREADS = (M, 2048), (16, 1e-6)
 
@@ -46,11 +48,7 @@ def test_loading_keeps_every_address(layout, load, shift, kind):
     else:
         model = mx.load_quantized(gpt_oss(), state := checkpoint())
     before, state = places(model), other_weights(state, shift)
-    if shift and layout in ("tiled", "woven"):
-        with pytest.warns(UserWarning, match=STALE):
-            load(model, state)
-    else:
-        load(model, state)
+    load(model, state)
     assert places(model) == before
     assert_same_state(model.state_dict(), state)
 
@@ -61,17 +59,13 @@ def test_reset_parameters_keeps_every_address(layout):
     layer = layer.to("meta").to_empty(device="cpu")
     layer.load_state_dict(state)
     before = places(layer)
-    if layout in ("tiled", "woven"):
-        with pytest.warns(UserWarning, match=STALE):
-            layer.reset_parameters()
-    else:
-        layer.reset_parameters()
+    layer.reset_parameters()
     assert places(layer) == before
     assert oracle.dequantize(*mx.read_weights(layer.state_dict())[""]).abs().max() <= K**-0.5
 
 
 @pytest.mark.parametrize("way", ["assign", "load_quantized", "to_empty", "shards"])
-def test_a_first_load_is_silent(layout, way):
+def test_a_first_load_takes_weights_that_are_not_ordinary(layout, way):
     state = in_a_model(other_weights(loaded_linear()[1], 40))
     model = nn.Sequential(mx.Linear(K, N, device="meta", dtype=torch.bfloat16))
     if way == "assign":
@@ -160,10 +154,57 @@ def test_captured_experts_follow_their_weights(rows, quantize_input, dtype):
         assert error(y.view(1, -1), expected.view(1, -1)) < (0.03 if quantize_input else 0.004)
 
 
+def as_if_captured(model):
+    for layer in model.modules():
+        if isinstance(layer, mx.Linear | mx.Experts):
+            graphs.note_capture({"w": next(layer.buffers())})
+    return model
+
+
+@LOADERS
+@pytest.mark.parametrize("layout", ["tiled", "woven"], indirect=True)
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+def test_a_captured_layer_takes_only_weights_for_its_kernels(layout, load, kind):
+    if kind == "linear":
+        layer, state = loaded_linear()
+        model, state = nn.Sequential(layer), in_a_model(state)
+    else:
+        model = mx.load_quantized(gpt_oss(), state := checkpoint())
+    load(as_if_captured(model), state := other_weights(state))
+    packed = {key: value for key, value in state.items() if kind == "linear" or ".experts." in key}
+    with pytest.raises((RuntimeError, ValueError), match=f"{CAPTURED}.*not ordinary"):
+        load(model, state | other_weights(packed, 40))
+    assert_same_state(model.state_dict(), state)
+    load(twin := copy.deepcopy(model), state := state | other_weights(packed, 40))
+    assert_same_state(twin.state_dict(), state)
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (lambda model, state: mx.load_quantized(model, state, quantize_input=True), "product"),
+        (lambda model, state: model.load_state_dict(state, assign=True), "addresses"),
+        (lambda model, state: model.load_state_dict(state | {"0.input_rotation": torch.eye(32)}), "rotation"),
+    ],
+)
+def test_a_captured_layer_keeps_its_product_addresses_and_rotation(change, reason):
+    layer, state = loaded_linear()
+    model = as_if_captured(nn.Sequential(layer))
+    with pytest.raises((RuntimeError, ValueError), match=f"{CAPTURED}.*{reason}"):
+        change(model, in_a_model(other_weights(state)))
+    assert_same_state(layer.state_dict(), state)
+    assert layer.quantize_input is False
+
+
 @needs_gpu
-def test_another_mode_or_other_addresses_are_warned_of():
-    layer, state = loaded_linear("cuda")
-    with pytest.warns(UserWarning, match=STALE):
-        mx.load_quantized(nn.Sequential(layer), in_a_model(state), quantize_input=True)
-    with pytest.warns(UserWarning, match=STALE):
-        layer.load_state_dict({key: value.cuda() for key, value in state.items()}, assign=True)
+@torch.no_grad()
+@pytest.mark.parametrize("wrap", [lambda layer: layer, torch.compile], ids=["eager", "compiled"])
+def test_a_real_capture_is_noticed_and_moving_the_layer_is_the_way_out(wrap):
+    (layer, state), x = loaded_linear("cuda"), torch.randn(M, K).to("cuda", torch.bfloat16)
+    graph, y = capture(wrap(layer), x)
+    with pytest.raises(RuntimeError, match=CAPTURED):
+        layer.load_state_dict(unusual := other_weights(state, 40))
+    graph.replay()
+    assert_linear(y, x, state)
+    layer.cpu().load_state_dict(unusual)
+    assert_linear(layer.cuda()(x), x, unusual)

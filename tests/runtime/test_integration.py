@@ -161,6 +161,16 @@ def test_threads_with_streams_of_their_own(backend):
             oracle.assert_close(y, *oracle.product(x, data, scales, True))
 
 
+def test_a_new_thread_may_begin_with_any_call(gpu):
+    """Tall tiles need a tensor map, and encoding one a context. `out` leaves torch no cause to make that current."""
+    x, data, scales = calls.operands(3 * 512, 256, 1024)
+    weight, out = mxfp4_gemm.prepare_weight(*gpu.put(data, scales)), torch.empty(512, 256, device=gpu.device)
+    expected = (each.split(512) for each in oracle.product(x, data, scales, False))
+    for rows, *bounds in zip(gpu.put(x).split(512), *expected, strict=True):
+        with ThreadPoolExecutor(1) as thread:
+            oracle.assert_close(thread.submit(mxfp4_gemm.matmul, rows, weight, out=out).result(), *bounds)
+
+
 @every_form
 def test_no_call_waits_for_the_device(gpu, mode, layout):
     x, data, scales = calls.ragged(layout)

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..checkpoints.recipe import Recipe
 from ..checkpoints.tensors import scan, tensors_of
-from ..nn.packed import PackedModule, Product, warn_of_stale_graphs
+from ..nn.packed import PackedModule, Product
 from . import answers, floats, record
 from .convert import Model
 from .floats import listing
@@ -86,19 +86,19 @@ def load_quantized(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     packed = {job.layer.module: _pack(job, place) for job in matching.jobs}
+    for layer, *_ in matching.jobs:
+        if isinstance(layer.module, PackedModule):
+            layer.module._check_graphs(layer.names[0], packed[layer.module]._contents())
 
-    stale = []
     for layer, *_ in matching.jobs:
         if not isinstance(layer.module, PackedModule):
             replace_layer(model, layer, packed[layer.module])
-        elif layer.module._take(packed.pop(layer.module)):
-            stale.append(layer.names[0])
+        else:
+            layer.module._fill(packed.pop(layer.module)._contents())
     for module, name, tensor in places:
         setattr(packed.get(module, module), name, tensor)
     model.load_state_dict(values, strict=False)
     kept_keys = len(needed) + 2 * len(weights) == len(given) and not any(job.layer.is_stack for job in matching.jobs)
     record.write(model, loaded=True, exact=kept_keys and not notes)
     answers.attach(model)
-    if stale:
-        warn_of_stale_graphs(listing(stale), stacklevel=2)
     return model

@@ -15,7 +15,7 @@ from ..ops.weight import signature_of
 from ..runtime.dispatch import is_eager
 from ..spec import checks
 from .absent import AbsentWeight
-from .packed import PackedModule, Product, Slot, lay_out, operand, warn_of_stale_graphs
+from .packed import Contents, PackedModule, Product, Slot, lay_out, operand
 
 SLOT = Slot(data="weight", scales="weight_scale")
 ROTATION = "input_rotation"
@@ -59,7 +59,8 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         values = torch.empty(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(values) if checks.flag("bias", bias) else None)
         self._dtype = values.dtype
-        self._hold_plain(SLOT, *self._draw(values.device))
+        self._hold_plain(SLOT, *self._draw_weight(values.device))
+        self._draw_bias()
         self.register_buffer(ROTATION, None)
 
     @property
@@ -76,26 +77,6 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
         super()._apply(fn, recurse)
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
         return self
-
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state_dict: dict[str, Any], prefix: str, *arguments: Any
-    ) -> None:
-        """Weights mean nothing without the rotation that was folded into them, so a layer takes on any that comes."""
-        new, error_msgs = state_dict.get(prefix + ROTATION), arguments[-1]
-        if new is None:
-            return super()._load_from_state_dict(state_dict, prefix, *arguments)
-        errors, others = len(error_msgs), {key: value for key, value in state_dict.items() if key != prefix + ROTATION}
-        try:
-            checks.tensor(prefix + ROTATION, new)
-            checks.rotation(new, self.in_features, prefix + ROTATION)
-        except (TypeError, ValueError) as error:
-            return error_msgs.append(str(error))
-        was_filled = not (self.weight.is_meta or self._unfilled)
-        with self._showing({ROTATION: None}):
-            super()._load_from_state_dict(others, prefix, *arguments)
-        if len(error_msgs) == errors and self._rotate_by(ROTATION, new) and was_filled:
-            warn_of_stale_graphs(prefix.removesuffix("."), stacklevel=1)
-        return None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_last"}
@@ -173,17 +154,22 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
 
     def reset_parameters(self) -> None:
         """Draws new weights from `nn.Linear`'s distribution, and quantises them."""
-        if self._refill(SLOT, lay_out(*self._draw(self.weight.device))):
-            warn_of_stale_graphs("", stacklevel=2)
+        weight = lay_out(*self._draw_weight(self.weight.device))
+        self._check_graphs("", new := Contents(weights={SLOT: weight}, rotations={}, product=self._product))
+        self._fill(new)
+        self._draw_bias()
 
-    def _draw(self, device: torch.device) -> Pair:
-        """Draws the bias in place, and returns new weights."""
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+    @property
+    def _bound(self) -> float:
+        return 1 / math.sqrt(self.in_features) if self.in_features else 0
+
+    def _draw_weight(self, device: torch.device) -> Pair:
         values = torch.empty(self.out_features, self.in_features, dtype=torch.bfloat16, device=device)
-        weights = quantize(values.uniform_(-bound, bound))
+        return quantize(values.uniform_(-self._bound, self._bound))
+
+    def _draw_bias(self) -> None:
         if self.bias is not None:
-            nn.init.uniform_(self.bias, -bound, bound)
-        return weights
+            nn.init.uniform_(self.bias, -self._bound, self._bound)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, dtype = operand(input)

@@ -5,8 +5,7 @@ parameters. Whatever leaves the module or enters it (a state dict, a pickle, a m
 """
 
 import copy
-import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from .. import backends
 from ..formats.mxfp4 import BLOCK_BYTES, Pair
 from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
 from ..ops.weight import Weight, assemble, prepare_weight
+from ..runtime import graphs
 from ..spec import checks
 
 
@@ -63,20 +63,25 @@ def lay_out(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     return assemble(data.contiguous(), scales.contiguous(), WeightInfo(n=data.shape[-2], k=2 * data.shape[-1]))
 
 
-def warn_of_stale_graphs(name: str, stacklevel: int) -> None:
-    warnings.warn(
-        f"the new weights of {name or 'this layer'} need other kernels or addresses than the old ones: a CUDA graph "
-        "that was captured with those must be captured again",
-        stacklevel=stacklevel + 1,
-    )
+class Contents(NamedTuple):
+    """What is to replace some or all of a module's own."""
+
+    weights: dict[Slot, Weight]
+    rotations: dict[str, torch.Tensor | None]
+    product: Product
+    assign: bool = False  # the module takes the weights' tensors, and does not copy them into its own
+
+
+def _fits_in(old: torch.Tensor | None, new: torch.Tensor | None) -> bool:
+    if old is None or new is None:
+        return old is new
+    return not old.is_meta and (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
 class PackedModule(nn.Module):
     _slots: tuple[Slot, ...]
-    _rotations: tuple[
-        str, ...
-    ] = ()  # buffers that may be None. Casts leave them as exact as the weights they belong to
-    _unfilled: frozenset[str] = frozenset()  # buffers that `to_empty` made, and that nothing has been loaded into
+    # Buffers that may be None, one for each slot. Casts leave them as exact as the weights they belong to.
+    _rotations: tuple[str, ...] = ()
     input_rounding = "even"  # pickles of version 1.0 lack it
 
     def __init__(self, quantize_input: bool | str, input_rounding: str) -> None:
@@ -106,45 +111,50 @@ class PackedModule(nn.Module):
     def _hold_plain(self, slot: Slot, data: torch.Tensor, scales: torch.Tensor) -> None:
         self._hold(slot, lay_out(data, scales))
 
-    def _refill(self, slot: Slot, new: Weight, *, assign: bool = False, absent: Collection[str] = ()) -> bool:
-        """Replaces a weight, and tells whether a graph that was captured with the old one is now wrong.
+    def _contents(self) -> Contents:
+        weights = {slot: self._weight(slot) for slot in self._slots}
+        rotations = {name: self._buffers[name] for name in self._rotations}
+        return Contents(weights=weights, rotations=rotations, product=self._product)
 
-        Even then it writes to the old addresses, so that such a graph reads no freed memory. `absent` names buffers
-        whose values in `new` are only the old ones.
-        """
-        old, names = self._weight(slot), {slot.data, slot.scales}
-        first = old._data.is_meta or bool(names & self._unfilled)
-        self._unfilled -= names.difference(absent)
-        pairs = (old._data, new._data), (old._scales, new._scales)
-        moves = assign or any(a.shape != b.shape or a.device != b.device for a, b in pairs)
-        if moves:
-            self._hold(slot, new)
-        else:
-            for buffer, values in pairs:
-                with torch.inference_mode(buffer.is_inference()):
-                    buffer.copy_(values)
-            self._infos[slot.data] = new._info
-        return not first and (new._info != old._info or (moves and old._data.is_cuda))
+    def _check_graphs(self, name: str, new: Contents) -> None:
+        """Raises if a CUDA graph that has captured this layer would not compute with the `new` contents."""
+        if not graphs.was_captured(self._weight(self._slots[0])._data):
+            return
+        changes = {
+            "its new weights need other kernels, as the old or the new are not ordinary": any(
+                weight._info != self._infos[slot.data] for slot, weight in new.weights.items()
+            ),
+            "assign=True gives its weights new addresses": new.assign and new.weights,
+            f"its product becomes {new.product}": new.product != self._product,
+            "its rotation changes in shape or dtype": not all(
+                _fits_in(self._buffers[key], rotation) for key, rotation in new.rotations.items()
+            ),
+        }
+        if reasons := [reason for reason, holds in changes.items() if holds]:
+            raise ValueError(
+                f"{name or 'this layer'} has been captured in a CUDA graph, which would give wrong results: "
+                f"{reasons[0]}. Load into a new layer, or into this one after .cpu(), and capture that"
+            )
 
-    def _rotate_by(self, name: str, rotation: torch.Tensor | None) -> bool:
-        """Keeps the old rotation's address if it can. Tells whether a captured graph is now wrong."""
-        old, device = self._buffers[name], self._weight(self._slots[0]).device
-        if rotation is None:
-            self._buffers[name] = None
-        elif old is not None and not old.is_meta and (old.shape, old.dtype) == (rotation.shape, rotation.dtype):
-            with torch.inference_mode(old.is_inference()):
-                old.copy_(rotation.detach())
-        else:
-            self._buffers[name] = rotation.detach().to(rotation.device if device.type == "meta" else device, copy=True)
-        return self._buffers[name] is not old and device.type == "cuda" and not self._unfilled
-
-    def _take(self, other: "PackedModule") -> bool:
-        """`_refill` with all the weights of `other`, its rotations and its mode."""
-        data = self._weight(self._slots[0])._data
-        switched = self._product != other._product and data.is_cuda and not self._unfilled
-        self.quantize_input, self.input_rounding = other._product
-        rotated = [self._rotate_by(name, other._buffers[name]) for name in self._rotations]
-        return any([switched, *rotated, *(self._refill(slot, other._weight(slot)) for slot in self._slots)])
+    def _fill(self, new: Contents) -> None:
+        """Writes to the old addresses wherever it can, so that a captured graph follows."""
+        self.quantize_input, self.input_rounding = new.product
+        tensors = dict(new.rotations)
+        for slot, weight in new.weights.items():
+            if new.assign or weight.device != self._weight(slot).device:
+                self._hold(slot, weight)
+            else:
+                tensors |= {slot.data: weight._data, slot.scales: weight._scales}
+                self._infos[slot.data] = weight._info
+        device = self._weight(self._slots[0]).device
+        for name, tensor in tensors.items():
+            if tensor is None:
+                self._buffers[name] = None
+            elif (old := self._buffers[name]) is not None and _fits_in(old, tensor):
+                with torch.inference_mode(old.is_inference()):
+                    old.copy_(tensor.detach())
+            else:
+                self._buffers[name] = tensor.detach().to(tensor.device if device.type == "meta" else device, copy=True)
 
     def _plain(self, slot: Slot) -> Pair:
         """The buffers themselves where they are plain, and copies elsewhere."""
@@ -180,8 +190,6 @@ class PackedModule(nn.Module):
                 # Only to_empty gets this far from the meta device.
                 moved = (torch.zeros_like(p, device=probe.device) if p.is_meta else p.to(probe.device) for p in plain)
                 self._hold_plain(slot, *moved)
-                if weight._data.is_meta:
-                    self._unfilled |= {slot.data, slot.scales}
             if probe.device != weight.device or probe.dtype != torch.uint8:
                 hidden |= {slot.data: None, slot.scales: None}
         rotations = {name: self._buffers[name] for name in self._rotations}
@@ -198,6 +206,20 @@ class PackedModule(nn.Module):
         with self._showing({name: None for slot in self._slots for name in (slot.data, slot.scales)}):
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    def _incoming(self, slot: Slot, given: dict[str, Any], prefix: str, assign: bool) -> Weight:
+        """A weight from a state dict's tensors. Where that has only one of the two, the other stays."""
+        stored = self._stored(slot)
+        for name, allowed in ((slot.data, checks.DATA), (slot.scales, checks.SCALES)):
+            old, new = stored[name], given.get(name, stored[name])
+            checks.tensor(prefix + name, new)
+            checks.dtype(f"{prefix}{name}'s dtype", new.dtype, allowed)
+            if new.shape != old.shape:
+                raise ValueError(f"size mismatch for {prefix}{name}: it is {new.shape}; expected {old.shape}")
+            if old.is_meta and not new.is_meta and not assign:
+                raise ValueError(f"{prefix}{name} is on the meta device in the layer; expected assign=True")
+            stored[name] = new.detach().view(torch.uint8).to(new.device if assign else old.device)
+        return self._restored(slot, stored)
+
     def _load_from_state_dict(  # type: ignore[override]
         self,
         state_dict: dict[str, Any],
@@ -208,31 +230,27 @@ class PackedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Loads into plain copies, which replace the weights only if all went well."""
-        state_dict, errors = dict(state_dict), len(error_msgs)
-        given = [slot for slot in self._slots if prefix + slot.data in state_dict or prefix + slot.scales in state_dict]
-        drafts = {name: tensor.clone() for slot in given for name, tensor in self._stored(slot).items()}
-        for slot in given:
-            for name, allowed in ((slot.data, checks.DATA), (slot.scales, checks.SCALES)):
-                if isinstance(value := state_dict.get(prefix + name), torch.Tensor):
-                    try:
-                        checks.dtype(f"{prefix}{name}'s dtype", value.dtype, allowed)
-                    except TypeError as error:
-                        error_msgs.append(str(error))
-                        return
-                    state_dict[prefix + name] = value.detach().view(torch.uint8)
-
-        with self._showing(drafts):
+        """Weights mean nothing without the rotation that was folded into them, so a layer takes on any that comes."""
+        own = [*(name for slot in self._slots for name in (slot.data, slot.scales)), *self._rotations]
+        others, errors = dict(state_dict), len(error_msgs)
+        given = {name: others.pop(prefix + name) for name in own if prefix + name in others}
+        assign, rotations = bool(local_metadata.get("assign_to_params_buffers")), {}
+        missing_keys += [prefix + name for name in own if name not in given and self._buffers[name] is not None]
+        try:
+            for name, slot in zip(self._rotations, self._slots, strict=False):
+                if name in given:
+                    checks.tensor(prefix + name, rotations.setdefault(name, given[name]))
+                    checks.rotation(given[name], self._infos[slot.data].k, prefix + name)
+            slots = [slot for slot in self._slots if slot.data in given or slot.scales in given]
+            weights = {slot: self._incoming(slot, given, prefix, assign) for slot in slots}
+            new = Contents(weights=weights, rotations=rotations, product=self._product, assign=assign)
+            self._check_graphs(prefix.removesuffix("."), new)
+        except (TypeError, ValueError) as error:
+            return error_msgs.append(str(error))
+        with self._showing(dict.fromkeys(own)):
             arguments = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-            super()._load_from_state_dict(state_dict, prefix, *arguments)
-            loaded = {name: self._buffers[name] for name in drafts}
-        if len(error_msgs) > errors:
-            return
-        assign = bool(local_metadata.get("assign_to_params_buffers"))
-        absent = [name for name in drafts if prefix + name not in state_dict]
-        stale = [self._refill(slot, self._restored(slot, loaded), assign=assign, absent=absent) for slot in given]
-        if any(stale):
-            warn_of_stale_graphs(prefix.removesuffix("."), stacklevel=1)
+            super()._load_from_state_dict(others, prefix, *arguments)
+        return self._fill(new) if len(error_msgs) == errors else None
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

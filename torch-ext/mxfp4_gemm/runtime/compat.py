@@ -20,6 +20,7 @@ ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 # torch's own C functions, which a build for CPUs lacks. A wrapper around each would show in a call's host time.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 # An address from torch's allocator, which orders its reuse by stream and gives a captured graph its own.
 allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
 free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
@@ -117,7 +118,14 @@ class Computed(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+def bind_context() -> None:
+    """The driver encodes a tensor map only in a thread that has a context, and a new one has none until it launches."""
+    if torch.cuda.is_initialized():
+        torch.cuda.set_device(current_device())
+
+
 def _encoded(encode: Any, box: tuple[Any, ...], columns: int, strides: tuple[int, int], address: int, rows: int) -> Any:
+    bind_context()
     return encode(address, *box, (rows, columns), strides, _PAD_WITH_ZEROS)
 
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ..spec.checks import DATA, SCALES
 from ..spec.plan import RECORDS, Launch, Matmul, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
-from . import compat, direct
+from . import compat, direct, graphs
 from .prepare import tensor_map
 
 _REHEARSING = ContextVar("rehearsing", default=False)
@@ -34,6 +34,7 @@ def _resolve(value: Any, tensors: Tensors) -> Any:
     if isinstance(value, RECORDS):
         return type(value)(*(_resolve(item, tensors) for item in value))
     if isinstance(value, TensorMap):
+        compat.bind_context()
         shape, strides = [value.rows, value.columns], [value.row_stride, 1]
         return TensorDescriptor(tensors[value.pointer.name], shape, strides, list(value.box), value.layout)
     if isinstance(value, Pointer):
@@ -101,6 +102,8 @@ class Program:
         if self._index is not None and self._index != compat.current_device():
             with torch.cuda.device(self._index):
                 return self(tensors, rows)
+        if self._index is not None and compat.current_stream(self._index) and compat.is_capturing():
+            graphs.note_capture(tensors)
         # Profilers listen through Triton's launch hooks, which only its own dispatch feeds.
         repeat = None if getattr(knobs.runtime.launch_enter_hook, "calls", True) else self._repeat
         for name, shape, dtype in self._kept if repeat else self.plan.buffers:
