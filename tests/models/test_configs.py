@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import warnings
 
 import pytest
@@ -77,7 +78,10 @@ def test_the_writers_logits_before_and_after_a_save(name, quantize_input, tmp_pa
         ("llmcompressor-quip-v32", {}, "rotation at 'input'"),
         ("llmcompressor-quip-v32", {TRANSFORM: "output"}, "rotation at 'output'"),
         ("llmcompressor-a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask sparsity"),
-        ("llmcompressor-a16", {"version": "0.13.0"}, "0.13.0, which stored each scale 2 too low"),
+        ("llmcompressor-a16", {"version": "0.13.0"}, "0.13.0. .* stored each scale 2 too low"),
+        ("llmcompressor-a16", {"version": "0.12.3.a20251114"}, "2 too low"),
+        ("llmcompressor-a16", {"version": "0.13.1.a20260109"}, "2 too low"),
+        ("llmcompressor-a16", {"version": "0.13.1.dev1+g08fa977"}, "2 too low"),
         ("llmcompressor-a16", {"config_groups": [1]}, "is not laid out as"),
         ("llmcompressor-a16", {"quant_method": "new", "hadamard_group_size": 32}, "hadamard_group_size"),
         ("quark-rot", {}, "online rotation"),
@@ -102,7 +106,6 @@ def test_what_would_give_garbage_is_refused(name, changes, message):
         ("llmcompressor-w4a8", {}, False, "8-bit float"),
         ("llmcompressor-kv", {}, False, "kv_cache_scheme"),
         ("llmcompressor-a16", {f"{GROUP}/output_activations": {"num_bits": 8}}, False, "output_activations"),
-        ("llmcompressor-a16", {"version": "0.13.1.a20260105"}, False, "may have stored each scale 2 too low"),
         ("llmcompressor-a16", {"quant_method": "new"}, False, "unknown quant_method 'new'"),
         ("autoround-w4a4", {}, True, "'floor' rounding, but"),
         ("autoround-w4a4", {"act_data_type": "mx_fp_rceil"}, True, "'rceil' rounding, but"),
@@ -124,6 +127,8 @@ def test_what_would_differ_is_warned_of(name, changes, quantize_input, message):
         ("quark-rot", {"algo_config/0/online_r1_rotation": False}, False),
         ("llmcompressor-quip-v32", {TRANSFORM: "weight_output"}, False),
         ("llmcompressor-a16", {"sparsity_config": {"format": "dense"}, "version": "0.14.0"}, False),
+        ("llmcompressor-a16", {"version": "0.13.1.a20260115"}, False),
+        ("llmcompressor-a16", {"version": "0.13.1a20260203"}, False),
         (
             "autoround-had",
             {"act_bits": 16, "rotation_config": {"backend": "inplace", "allow_online_rotation": False}},
@@ -135,6 +140,33 @@ def test_what_is_folded_into_the_weights_loads(name, changes, quantize_input):
     load_quietly(built(FOLDER, changed(name, changes)), tensors(), quantize_input=quantize_input)
 
 
+@pytest.mark.parametrize("name", ["llmcompressor-w4a4", "torchao-w4a4"])
+def test_the_default_product_is_the_configs(name):
+    expected = torch.load(CHECKPOINTS / name / "expected.pt")
+    model = load_quietly(built(CHECKPOINTS / name), tensors(CHECKPOINTS / name))
+    assert error(model(expected["input_ids"]).logits, expected["logits"]) < 0.04
+
+
+def open_by(entry, folder):
+    if entry == "load_quantized":
+        return mx.load_quantized(built(folder), tensors(folder))
+    return pytest.importorskip("mxfp4_transformers", exc_type=ImportError).from_pretrained(folder)
+
+
+@pytest.mark.parametrize("entry", ["load_quantized", "from_pretrained"])
+def test_a_rotation_that_only_the_config_shows(entry, tmp_path):
+    folder = shutil.copytree(CHECKPOINTS / "autoround-had", tmp_path / "old")
+    config, expected = json.loads((folder / "config.json").read_text()), torch.load(folder / "expected.pt")
+    stated = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="weight_packed, but the model's config has no quantization_config"):
+        open_by(entry, folder)
+    (folder / "config.json").write_text(json.dumps(config | {"compression_config": stated}))
+    model = open_by(entry, folder)
+    assert error(model(expected["input_ids"]).logits, expected["logits"]) < 0.4  # 1.6 without the rotation
+    assert "compression_config" not in model.config.to_dict()
+
+
 def test_the_config_of_a_part_is_read():
     with pytest.raises(ValueError, match="rotation"):
         state = {f"0.{key}": value for key, value in tensors().items()}
@@ -144,7 +176,7 @@ def test_the_config_of_a_part_is_read():
 def test_a_config_that_models_share_still_speaks_for_its_writer():
     first = built(FOLDER, CONFIGS["llmcompressor-w4a4"])
     with pytest.warns(UserWarning, match="quantize_input=True"):
-        mx.load_quantized(first, tensors())
+        mx.load_quantized(first, tensors(), quantize_input=False)
     load_quietly(type(first)(first.config), tensors(), quantize_input=True)
 
 

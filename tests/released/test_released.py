@@ -26,7 +26,7 @@ GATHERING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 # Defaults that have changed since. CHANGELOG.md has the upgrade steps.
-NEW_DEFAULTS = {"quantize_model": ["skip"]}
+NEW_DEFAULTS = {"quantize_model": ["skip"], "load_quantized": ["quantize_input"]}
 
 
 def name_of(line):

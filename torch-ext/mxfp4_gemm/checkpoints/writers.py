@@ -26,9 +26,9 @@ _FOLDED_LOCATIONS, _ATTENTION_LOCATIONS = ("weight_input", "weight_output"), ("q
 _HADAMARD_TYPES = ("hadamard", "random-hadamard")
 # Quark's algorithms that leave nothing to do at run time.
 _FOLDED_ALGORITHMS = ("smooth", "autosmoothquant", "awq", "gptq", "gptaq", "qronos", "autoround")
-# compressed-tensors stored each scale 2 too low in this release, and in some of the development builds around it.
-_LOW_SCALES_RELEASE = "0.13.0"
-_LOW_SCALES_BUILDS = re.compile(r"0\.(12\.3|13\.1)\D")
+# compressed-tensors stored each scale 2 too low in 0.13.0, and in development builds until 9 January 2026. Of those,
+# only a nightly one has its commit's date.
+_LOW_SCALES = re.compile(r"0\.(12\.3\D|13\.0|13\.1(?!\.?a20260(1[123]|[2-9]))\D)")
 _CALIBRATED = r"_(scale|zero_point|global_scale|quantizer\.(scale|zero_point))$"
 _INPUT_KEYS, _OUTPUT_KEYS = rf"\.input{_CALIBRATED}", rf"\.(prob_)?output{_CALIBRATED}"
 _CACHE_KEYS = rf"\.([qkv]|[qkv]_proj\.output|prob_output){_CALIBRATED}"
@@ -194,13 +194,12 @@ def _compressed_tensors(config: Config) -> Iterator[Finding]:
         yield Remark(step=f"{packing} sparsity (sparsity_config)")
     # auto-round borrows the format, and computes the scales itself.
     version = "" if config.get("provider") == "auto-round" else str(config.get("version"))
-    low = (
-        f"is from compressed-tensors {version}, which {{}} each scale 2 too low, so that weights are 4 times too small"
-    )
-    if version == _LOW_SCALES_RELEASE:
-        yield Remark(defect=low.format("stored") + ". Add 2 to every weight_scale and delete the config's version")
-    elif _LOW_SCALES_BUILDS.match(version):
-        yield Remark(caveat=low.format("may have stored"))
+    if _LOW_SCALES.match(version):
+        yield Remark(
+            defect=f"is from compressed-tensors {version}. Release 0.13.0 and the builds around it stored each scale 2 "
+            "too low, so that weights are 4 times too small. Add 2 to every weight_scale, unless you know that this "
+            "build was right, and delete the config's version"
+        )
     yield from _cache(config, "kv_cache_scheme")
     yield from _unread(config, read=("transform_config", "sparsity_config"))
 

@@ -1,7 +1,7 @@
 """Loads an MXFP4 checkpoint into a model. Everything is checked and built before the model is changed."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,15 @@ def _stored_keys(
     return keys
 
 
+def _check_needs_no_config(keys: Iterable[str]) -> None:
+    """auto-round stores rotated weights under this name, and no tensor beside them shows it."""
+    if key := next((key for key in keys if key.endswith(".weight_packed")), None):
+        raise ValueError(
+            f"state_dict has {key}, but the model's config has no quantization_config to say whether that is rotated; "
+            "expected the config that its writer saved. If it is not, {'quant_method': 'compressed-tensors'} will do"
+        )
+
+
 def _pack(job: Job, place: Callable[[str, torch.device | None], torch.device]) -> PackedModule:
     module, first = job.layer.module, job.sources[0].packed[0].data
     held = getattr(module, module._slots[0].data if isinstance(module, PackedModule) else job.layer.matrices[0])
@@ -47,14 +56,14 @@ def load_quantized(
     model: Model,
     state_dict: Mapping[str, Any],
     *,
-    quantize_input: bool | str | None = False,
+    quantize_input: bool | str | None = None,
     input_rounding: str = "even",
     device: Device | Callable[[str], Device] | None = None,
     rename: Callable[[str], str] | None = None,
 ) -> Model:
     """Loads a whole checkpoint in place, keeping its MXFP4 weights packed, for any of `matmul`'s products.
 
-    `quantize_input=None` takes each layer's product from a transformers model's `quantization_config`. Rotations are
+    By default each layer's product is as a transformers model's config says, or else weight-only. Rotations are
     always applied. Tensors take the model's dtypes and devices. Where the model is on the meta device they go to
     `device`, which may be a function of a module's name, or else stay on their own. `rename` turns each key into the
     model's. A tensor that is missing, unexpected, misshapen or in another quantised format is an error that names it,
@@ -75,7 +84,10 @@ def load_quantized(
         wanted = device(name) if callable(device) else device
         return torch.device((own or next(iter(weights.values())).data.device) if wanted is None else wanted)
 
-    recipe = Recipe(record.stated(model), None if quantize_input is None else chosen)
+    stated = record.stated(model)
+    if not stated and any(hasattr(vars(module).get("config"), "save_pretrained") for module in model.modules()):
+        _check_needs_no_config(given)
+    recipe = Recipe(stated, None if quantize_input is None else chosen)
     matching = Matching(model, given, stored_keys, weights, recipe)
     for layer in layers:
         matching.add(layer)

@@ -10,6 +10,7 @@ from ..nn.linear import Linear
 from ..nn.packed import PackedModule
 from .stacks import GptOssExperts
 
+_OLDER_KEY = "compression_config"
 _GPT_OSS_FLOATS = "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"
 
 
@@ -19,8 +20,12 @@ def _configs(model: nn.Module) -> list[Any]:
     return list({id(config): config for config in found if hasattr(config, "save_pretrained")}.values())
 
 
+def _own(config: Any) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(config, _OLDER_KEY, None)
+
+
 def _stated(config: Any) -> Any:
-    stated = getattr(config, "quantization_config", None)
+    stated = _own(config)
     return getattr(stated, "replaced", None) or stated
 
 
@@ -36,7 +41,7 @@ def roots(model: nn.Module) -> list[str]:
 
 def _steps(config: Any, loaded: bool) -> list[str]:
     """What hooks may have been doing for a float model. They are not saved. Loading gives rotations to the layers."""
-    own = getattr(config, "quantization_config", None)
+    own = _own(config)
     findings = writers.read(own) if own else []
     rotations = [each.label for each in findings if type(each) is writers.Rotation and not loaded]
     return list(
@@ -80,3 +85,4 @@ def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
             # Models may share a config, so ours remembers the writer's. JSON leaves out an OrderedDict's attributes.
             config.quantization_config = OrderedDict(describe(config, packed, loaded))
             vars(config.quantization_config)["replaced"] = old if loaded and not hasattr(old, "replaced") else None
+        vars(config).pop(_OLDER_KEY, None)
