@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import defaultdict
 from typing import Any
 
 from torch import nn
@@ -25,6 +26,9 @@ class Quantizing(ConversionOps):
         if not hasattr(twin.config, "quantization_config"):
             raise ValueError(f"no layer of {model.name_or_path} is left to quantise; skip is {choices.skip!r}")
         self._record = twin.config.quantization_config
+        self._places = defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._places[id(module)].append(name)
         self.waiting = {key for key, _ in model.named_parameters() if not isinstance(kept.get(key), nn.Parameter)}
 
     def _pack(self, name: str) -> None:
@@ -32,7 +36,7 @@ class Quantizing(ConversionOps):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             packed = mx.quantize_model(nn.Sequential(module), **self._options | {"skip": ()})[0]
-        for place in [place for place, each in self._model.named_modules(remove_duplicate=False) if each is module]:
+        for place in self._places[id(module)]:
             self._model.set_submodule(place, packed)
         compat.leave_uninitialised(self._model, name)
 

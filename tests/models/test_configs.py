@@ -1,8 +1,10 @@
 """A writer's config is heeded, and what a packed model saves is true to its own."""
 
 import copy
+import itertools
 import json
 import shutil
+import sys
 import warnings
 
 import pytest
@@ -18,6 +20,7 @@ CONFIGS = {
     path.parent.name: json.loads(path.read_text())["quantization_config"] for path in CHECKPOINTS.glob("*/config.json")
 }
 GROUP, TRANSFORM = "config_groups/group_0", "transform_config/config_groups/v/apply/0/location"
+TORCHAO = CONFIGS["torchao-w4a4"]["quant_type"]["default"]
 QUARK_W4A4 = CONFIGS["quark-a16"]["global_quant_config"] | {
     "input_tensors": CONFIGS["quark-a16"]["global_quant_config"]["weight"] | {"is_dynamic": True}
 }
@@ -84,6 +87,10 @@ def test_the_writers_logits_before_and_after_a_save(name, quantize_input, tmp_pa
         ("llmcompressor-a16", {"version": "0.13.1.dev1+g08fa977"}, "2 too low"),
         ("llmcompressor-a16", {"config_groups": [1]}, "is not laid out as"),
         ("llmcompressor-a16", {"quant_method": "new", "hadamard_group_size": 32}, "hadamard_group_size"),
+        ("llmcompressor-a16", {f"{GROUP}/targets": ["Linear", "re:*.mlp"]}, r"'\*.mlp' is no regular expression"),
+        ("llmcompressor-quip-v32", {TRANSFORM.replace("location", "ignore"): ["re:("]}, r"'\(' is no regular"),
+        ("autoround-w4a4", {"extra_config": {"*.mlp": {"act_bits": 16}}}, r"'\*.mlp' is no regular expression"),
+        ("torchao-w4a4", {"quant_type/default/_data": {"fqn_to_config": {"re:[": TORCHAO}}}, r"'\[' is no regular"),
         ("quark-rot", {}, "online rotation"),
         ("quark-rot", {"algo_config/0/online_r1_rotation": False, "algo_config/0/r4": True}, "online rotation"),
         ("quark-a16", {"algo_config": [{"name": "svdquant"}]}, "svdquant"),
@@ -165,6 +172,47 @@ def test_a_rotation_that_only_the_config_shows(entry, tmp_path):
     model = open_by(entry, folder)
     assert error(model(expected["input_ids"]).logits, expected["logits"]) < 0.4  # 1.6 without the rotation
     assert "compression_config" not in model.config.to_dict()
+
+
+def rotating_each(names):
+    uses = {name: {"targets": [name], "location": "input"} for name in names}
+    groups = {f"r{name}": {"type": "random-matrix", "apply": [use]} for name, use in uses.items()}
+    return changed("llmcompressor-a16", {"transform_config": {"config_groups": groups}})
+
+
+NAMING_EACH = {
+    "compressed-tensors": lambda names: changed("llmcompressor-w4a4", {f"{GROUP}/targets": names}),
+    "rotations": rotating_each,
+    "quark": lambda names: changed("quark-a16", {"layer_quant_config": dict.fromkeys(names, QUARK_W4A4)}),
+    "auto-round": lambda names: changed("autoround-w4a4", {"extra_config": dict.fromkeys(names, {"act_bits": 8})}),
+    "torchao": lambda names: changed(
+        "torchao-w4a4", {"quant_type/default/_data": {"fqn_to_config": dict.fromkeys(names, TORCHAO)}}
+    ),
+    "ours": lambda names: {
+        "quant_method": "mxfp4-gemm",
+        "layers": dict.fromkeys(names, {"quantize_input": True, "input_rounding": "even"}),
+    },
+}
+
+
+@pytest.mark.parametrize("writer", NAMING_EACH)
+def test_a_config_that_names_each_matrix_takes_work_in_proportion(writer):
+    def calls_for(count):
+        model = torch.nn.Sequential(*(torch.nn.Linear(32, 1, bias=False) for _ in range(count)))
+        names, calls = [str(index) for index in range(count)], itertools.count()
+        model.config = library("transformers").PreTrainedConfig(quantization_config=NAMING_EACH[writer](names))
+        layer = dict(zip(("weight", "weight_scale"), oracle.quantize(torch.ones(1, 32)), strict=True))
+        state = {f"{name}.{key}": value for name in names for key, value in layer.items()}
+        state |= {f"{name}.r{name}_input.weight": torch.eye(32) for name in names if writer == "rotations"}
+        # torch's own loader compares each key with each child of a module.
+        sys.setprofile(lambda frame, *_: frame.f_globals["__name__"].startswith(mx.__name__) and next(calls))
+        try:
+            mx.load_quantized(model, state)
+        finally:
+            sys.setprofile(None)
+        return next(calls)
+
+    assert calls_for(160) < 4.2 * calls_for(40)
 
 
 def test_the_config_of_a_part_is_read():

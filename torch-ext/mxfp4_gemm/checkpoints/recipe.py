@@ -6,6 +6,7 @@ from typing import Any
 
 from ..nn.packed import Product
 from . import writers
+from .targets import LINEAR, PACKED, Targets
 from .writers import Remark, Rotation, Scheme
 
 SUBJECT = "the quantization_config"
@@ -22,7 +23,9 @@ class Recipe:
     def __init__(self, configs: Iterable[Any], chosen: Product | None) -> None:
         findings = [finding for config in configs for finding in writers.read(config)]
         self.rotations = [each for each in findings if type(each) is Rotation]
+        self._rotated = Targets((target, rule) for rule in self.rotations for target in rule.targets)
         self._schemes = [each for each in findings if type(each) is Scheme]
+        self._by_target = Targets((scheme.target, scheme) for scheme in self._schemes)
         self._remarks = list(dict.fromkeys(each for each in findings if type(each) is Remark))
         self._chosen, self._wanted = chosen, set[str]()
         if steps := self._said("step"):
@@ -38,12 +41,15 @@ class Recipe:
     def _said(self, field: str) -> list[str]:
         return list(dict.fromkeys(text for remark in self._remarks if (text := getattr(remark, field))))
 
+    def rotations_of(self, names: Collection[str]) -> list[Rotation]:
+        return [rule for rule in dict.fromkeys(self._rotated.find(names)) if not rule.ignore.find(names)]
+
     def is_spare(self, key: str) -> bool:
         return any(re.search(pattern, key) for pattern in self._said("spare"))
 
     def product(self, name: str, parts: Iterable[Collection[str]]) -> Product:
         """For the MXFP4 layer `name`, from the names of each matrix that the checkpoint has for it."""
-        found = [next((scheme for scheme in self._schemes if scheme.selects(names)), None) for names in parts]
+        found = [next(iter(self._by_target.find(names)), None) for names in parts]
         if foreign := [scheme.foreign for scheme in found if scheme and scheme.foreign]:
             raise ValueError(f"{SUBJECT} says that the weights of {name} are {foreign[0]}; expected MXFP4")
         wanted = {scheme.inputs for scheme in found if scheme}
@@ -82,7 +88,7 @@ def read_config(
     ValueError here too, and so is a rotation, for which the config alone is not enough.
     """
     recipe = Recipe([quantization_config], None if quantize_input is None else Product.checked(quantize_input, "even"))
-    names = [layer, "Linear", writers.PACKED]
-    if rotations := [rotation.label for rotation in recipe.rotations if rotation.selects(names)]:
+    names = [layer, LINEAR, PACKED]
+    if rotations := [each.label for each in recipe.rotations if not each.targets or each in recipe.rotations_of(names)]:
         raise ValueError(f"{SUBJECT} names {rotations[0]} for {layer or 'its layers'}")
     return recipe.product(layer, [names])._asdict()

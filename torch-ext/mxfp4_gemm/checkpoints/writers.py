@@ -3,22 +3,19 @@
 To know another writer, add a function to `_READERS`. `recipe.py` acts on what they find.
 """
 
-import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
+from fnmatch import translate
 from typing import Any, NamedTuple
 
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
 from ..nn.linear import ROTATION
 from ..nn.packed import Product
 from ..spec.checks import FP8
+from .targets import LINEAR, PACKED, REGEX, Target, Targets, regex
 
 Config = Mapping[str, Any]
-# Takes all that a layer goes by: its name in the model and in the checkpoint, its class's, and PACKED if it is MXFP4.
-Selector = Callable[[Collection[str]], bool]
-PACKED = "<packed>"
-REGEX = "re:"
 OUR_METHOD, GPT_OSS_METHOD, QUARK_METHOD = "mxfp4-gemm", "mxfp4", "quark"
 # Under any writer, an entry with such a name is refused unless its reader has looked into it.
 _CHANGES_ARITHMETIC = re.compile("rotation|hadamard|spinquant|transform_|sparsity|smooth")
@@ -52,37 +49,27 @@ def product_for(inputs: str) -> Product | None:
     return _PRODUCTS.get(W4A8 if _SMALL_FLOATS.match(inputs) else inputs)
 
 
-def regex(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"the pattern {pattern!r} is no regular expression: {error}") from None
-
-
-def _everywhere(names: Collection[str]) -> bool:
-    return True
-
-
 class Scheme(NamedTuple):
     """How some layers are quantised. The first scheme that selects a layer is its own."""
 
     inputs: str
-    selects: Selector = _everywhere
+    target: Target = LINEAR
     foreign: str | None = None  # the weights' format, where that is not MXFP4
 
 
-class Rotation(NamedTuple):
+@dataclass(eq=False)
+class Rotation:
     """A matrix that some layers multiply their input by."""
 
     label: str  # for messages
-    selects: Selector
+    targets: Collection[Target] = ()  # with none, the layers that have one are known by their tensors
+    ignore: Targets[str] = Targets()
     key: str | None = None  # of the matrix, after the layer's name. None is Sylvester's Hadamard matrix
     side: int | None = None  # None where the stored matrix or the layer's K decides
     signs: bool = False  # it is stored as ±1, to be divided by the root of its side
     transposed: bool = False
     shared: bool = False  # it is stored under only one of the layers that have it
     permutation: str | None = None  # the key of an order for its rows and columns
-    optional: bool = False  # the layers that have one are known by their tensors
 
 
 class Remark(NamedTuple):
@@ -97,17 +84,16 @@ class Remark(NamedTuple):
 
 Finding = Scheme | Rotation | Remark
 # The config need not name it. One of integers is Quark's, and one of floats Quark's or ours.
-STORED_ROTATION = Rotation(label="a stored rotation", selects=_everywhere, key=ROTATION, optional=True)
+STORED_ROTATION = Rotation(label="a stored rotation", key=ROTATION)
 
 
-def _any_name(matches: Callable[[str, str], Any], patterns: Collection[str]) -> Selector:
-    return lambda names: any(matches(name, pattern) for name in names for pattern in patterns)
+def _by_prefix(target: str) -> Target:
+    """compressed-tensors' rule."""
+    return regex(target.removeprefix(REGEX)).match if target.startswith(REGEX) else target
 
 
-def _by_prefix(name: str, target: str) -> bool:
-    """compressed-tensors' rule, in which a pattern never matches a class."""
-    is_pattern = target.startswith("re:") and name not in (PACKED, "Linear")
-    return bool(re.match(target[3:], name)) if is_pattern else name == target
+def _by_glob(target: str) -> Target:
+    return regex(translate(target)).match if set(target) & set("*?[") else target
 
 
 def _unread(config: Config, read: tuple[str, ...] = ()) -> Iterator[Finding]:
@@ -140,10 +126,10 @@ def _transforms(config: Config) -> Iterator[Finding]:
             location = use.get("location")
             label = f"a {kind} rotation at {location!r} (transform_config)"
             if location == "input" and kind in (*_HADAMARD_TYPES, "random-matrix"):
-                wanted, ignored = (_any_name(_by_prefix, _listed(use.get(key))) for key in ("targets", "ignore"))
                 yield Rotation(
                     label=label,
-                    selects=functools.partial(_unless, wanted, ignored),
+                    targets=[_by_prefix(target) for target in _listed(use.get("targets"))],
+                    ignore=Targets((_by_prefix(target), target) for target in _listed(use.get("ignore"))),
                     key=f"{name}_input.weight",
                     side=scheme.get("head_dim"),
                     signs=kind in _HADAMARD_TYPES,
@@ -159,10 +145,6 @@ def _transforms(config: Config) -> Iterator[Finding]:
 
 def _listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, str | Mapping) else list(value or ())
-
-
-def _unless(wanted: Selector, ignored: Selector, names: Collection[str]) -> bool:
-    return wanted(names) and not ignored(names)
 
 
 def _compressed_format(tensor: Config) -> str:
@@ -184,7 +166,7 @@ def _compressed_tensors(config: Config) -> Iterator[Finding]:
             weights, x = _compressed_format(w), group.get("input_activations")
             inputs, foreign = _compressed_format(x) if x else UNQUANTISED, None if weights == W4A4 else weights
             for target in group.get("targets") or ():
-                schemes[target] = Scheme(inputs=inputs, selects=_any_name(_by_prefix, [target]), foreign=foreign)
+                schemes[target] = Scheme(inputs=inputs, target=_by_prefix(target), foreign=foreign)
             yield from _outputs(group, "output_activations")
     # A name goes before a pattern, and that before a class.
     for target in sorted(schemes, key=lambda target: (target[:1].isupper(), target.startswith("re:"), target)):
@@ -217,8 +199,7 @@ def _quark_rotations(algorithm: Config) -> Iterator[Finding]:
     if algorithm.get("r4") or (algorithm.get("r1") and algorithm.get("online_r1_rotation")):
         online = algorithm.get("online_config") or {}
         layers = online.get("online_rotation_layers") or ["*down_proj"] * bool(algorithm.get("r4"))
-        rotation = STORED_ROTATION._replace(label="an online rotation (algo_config)")
-        yield rotation._replace(selects=_any_name(fnmatchcase, layers), optional=False) if layers else rotation
+        yield Rotation(label="an online rotation (algo_config)", targets=list(map(_by_glob, layers)), key=ROTATION)
         if online.get("use_input_prescale"):
             yield Remark(step="a smoothing scale (use_input_prescale)")
 
@@ -226,12 +207,12 @@ def _quark_rotations(algorithm: Config) -> Iterator[Finding]:
 def _quark(config: Config) -> Iterator[Finding]:
     by_name, by_class = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
     exact = {pattern: scheme for pattern, scheme in by_name.items() if not set(pattern) & set("*?[")}
-    for pattern, scheme in (*(exact | by_name | by_class).items(), ("*", config.get("global_quant_config") or {})):
+    for pattern, scheme in (*(exact | by_name | by_class).items(), (LINEAR, config.get("global_quant_config") or {})):
         if scheme.get("weight"):
             weights, x = _quark_format(scheme["weight"]), scheme.get("input_tensors")
             yield Scheme(
                 inputs=_quark_format(x) if x else UNQUANTISED,
-                selects=_any_name(fnmatchcase, [pattern]),
+                target=_by_glob(pattern),
                 foreign=None if weights.startswith("MXFP4") else weights,
             )
         # Quark quantises a cache as the outputs of the layers that fill it.
@@ -249,27 +230,22 @@ def _quark(config: Config) -> Iterator[Finding]:
 def _auto_round_rotation(rotation: Config) -> Iterator[Finding]:
     kind = rotation.get("hadamard_type", "hadamard")
     label = f"a {kind} rotation (rotation_config)"
-    common = Rotation(label=label, selects=lambda names: PACKED in names and not any("lm_head" in n for n in names))
+    common = Rotation(label=label, targets=[PACKED], ignore=Targets([(regex("lm_head").search, "lm_head")]))
     if rotation.get("backend") == "inplace" or "inplace" in kind or rotation.get("fuse_online_to_weight"):
         if rotation.get("allow_online_rotation", True):
             yield Remark(step=f"{label} inside attention and the MLP")
     elif kind == "hadamard":
-        yield common._replace(side=rotation.get("block_size") or BLOCK)
+        yield replace(common, side=rotation.get("block_size") or BLOCK)
     elif kind == "random_hadamard":
-        yield common._replace(key="hadamard_matrix", transposed=True)
+        yield replace(common, key="hadamard_matrix", transposed=True)
     else:
         yield Remark(step=label)
 
 
 def _auto_round(config: Config) -> Iterator[Finding]:
     by_layer: Config = config.get("extra_config") or {}
-    exact = [(_any_name(str.__eq__, [name]), changes) for name, changes in by_layer.items()]
-    patterns = [
-        (_any_name(lambda name, pattern: re.search(pattern, name), [pattern]), changes)
-        for pattern, changes in by_layer.items()
-        if set(pattern) & set("*+?[\\^$")
-    ]
-    for selects, changes in (*exact, *patterns, (_everywhere, config)):
+    patterns = [(regex(name).search, changes) for name, changes in by_layer.items() if set(name) & set("*+?[\\^$")]
+    for target, changes in (*by_layer.items(), *patterns, (LINEAR, config)):
         scheme = {**config, **changes}
         bits, kind = scheme.get("act_bits") or 16, str(scheme.get("act_data_type"))
         if bits >= 16:
@@ -279,7 +255,7 @@ def _auto_round(config: Config) -> Iterator[Finding]:
         else:
             inputs = f"{bits}-bit {kind}"
         weights = f"{scheme.get('bits', 4)}-bit {scheme.get('data_type', 'mx_fp')}"
-        yield Scheme(inputs=inputs, selects=selects, foreign=None if weights.startswith("4-bit mx_fp") else weights)
+        yield Scheme(inputs=inputs, target=target, foreign=None if weights.startswith("4-bit mx_fp") else weights)
         if changes.get("rotation_config") not in (None, config.get("rotation_config")):
             yield Remark(step="a rotation for one layer alone (extra_config)")
     if rotation := config.get("rotation_config"):
@@ -288,10 +264,12 @@ def _auto_round(config: Config) -> Iterator[Finding]:
     yield from _unread(config, read=("rotation_config",))
 
 
-def _by_whole_pattern(name: str, target: str) -> bool:
+def _by_whole_pattern(target: str) -> Target:
     """torchao's rule. A target is a module or a parameter."""
-    names = name, f"{name}.weight"
-    return any(re.fullmatch(target[3:], each) for each in names) if target.startswith("re:") else target in names
+    if not target.startswith(REGEX):
+        return target.removesuffix(".weight")
+    pattern = regex(target.removeprefix(REGEX))
+    return lambda name: pattern.fullmatch(name) or pattern.fullmatch(f"{name}.weight")
 
 
 def _torchao(config: Config) -> Iterator[Finding]:
@@ -303,7 +281,7 @@ def _torchao(config: Config) -> Iterator[Finding]:
             dtype, mode = ((scheme.get(key) or {}).get("_data") for key in ("activation_dtype", "scaling_mode"))
             yield Scheme(
                 inputs=_mxfp4(mode or "floor") if dtype == "float4_e2m1fn_x2" else dtype or UNQUANTISED,
-                selects=_everywhere if target == "_default" else _any_name(_by_whole_pattern, [target]),
+                target=LINEAR if target == "_default" else _by_whole_pattern(target),
             )
     yield from _unread(config)
 
@@ -316,7 +294,7 @@ def _gpt_oss(config: Config) -> Iterator[Finding]:
 def _ours(config: Config) -> Iterator[Finding]:
     """As `record.py` writes it."""
     for name, product in (config.get("layers") or {}).items():
-        yield Scheme(inputs=INPUTS[Product(**product)], selects=_any_name(str.__eq__, [name]))
+        yield Scheme(inputs=INPUTS[Product(**product)], target=name)
     common: Any = config.get("quantize_input"), config.get("input_rounding", "even")
     yield Scheme(inputs=INPUTS.get(Product(*common), "not the same in all layers"))
     for step in config.get("steps") or ():

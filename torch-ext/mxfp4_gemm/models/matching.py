@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..checkpoints import writers
 from ..checkpoints.recipe import Recipe
+from ..checkpoints.targets import LINEAR, PACKED
 from ..checkpoints.tensors import Packed
 from ..nn.packed import PackedModule, Product
 from ..ops.quantize import dequantize
@@ -40,7 +40,7 @@ class Matching:
         recipe: Recipe,
     ) -> None:
         self._given, self._stored_keys, self._recipe = given, stored_keys, recipe
-        self._sources, self._rotations = Sources(given, weights), StoredRotations(recipe.rotations, given)
+        self._sources, self._rotations = Sources(given, weights), StoredRotations(recipe, given)
         self._model, self._roots = model, record.roots(model)
         self.jobs: list[Job] = []
         self.expanded: Tensors = {}
@@ -51,7 +51,7 @@ class Matching:
         packed = piece.weight if isinstance(piece.weight, Packed) else None
         key = packed.data_key if packed else join(piece.name, "weight")
         stored = self._stored_keys.get(key, key).removesuffix(key.removeprefix(piece.name))
-        kinds = ["Linear", type(layer.module).__name__] + [writers.PACKED] * bool(packed)
+        kinds = [LINEAR, type(layer.module).__name__] + [PACKED] * bool(packed)
         names = [piece.name, stored, *layer.names]
         return [*names, *(name.removeprefix(f"{root}.") for root in self._roots if root for name in names), *kinds]
 

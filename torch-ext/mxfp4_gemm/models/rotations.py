@@ -1,10 +1,11 @@
 """The matrices by which a model's layers rotate their inputs: made anew, or found in a checkpoint."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import torch
 
-from ..checkpoints.recipe import SUBJECT
+from ..checkpoints.recipe import SUBJECT, Recipe
 from ..checkpoints.writers import STORED_ROTATION, Rotation
 from ..nn.linear import ROTATION
 from ..spec import checks
@@ -29,21 +30,14 @@ def rotate(rows: Tensor, rotation: Tensor) -> Tensor:
 class StoredRotations:
     """Finds each layer's rotation among a checkpoint's tensors, by its config's rules. `taken` has the keys used."""
 
-    def __init__(self, rules: list[Rotation], tensors: Mapping[str, Tensor]) -> None:
-        self._rules, self._tensors, self.taken = rules, tensors, set[str]()
+    def __init__(self, recipe: Recipe, tensors: Mapping[str, Tensor]) -> None:
+        self._recipe, self._tensors, self.taken = recipe, tensors, set[str]()
         # A state dict of ours has every rotation as floats, even when its model's config is still a writer's.
-        if any(key.endswith(ROTATION) and value.is_floating_point() for key, value in tensors.items()):
-            self._rules = [rule for rule in rules if rule.key == ROTATION]
-        self._kept = {
-            ending: [key for key in tensors if key.endswith(ending if ending == ROTATION else f".{ending}")]
-            for rule in self._rules
-            for ending in (rule.key, rule.permutation)
-            if ending
-        }
-        for rule in self._rules:
-            if rule.key and rule.optional and not self._kept[rule.key]:
-                raise ValueError(f"{SUBJECT} names {rule.label}, but no layer has its {rule.key}. Is a shard missing?")
-        self._unused = [rule for rule in self._rules if not rule.optional]
+        ours = any(key.endswith(ROTATION) and value.is_floating_point() for key, value in tensors.items())
+        self._used = {rule: False for rule in recipe.rotations if rule.key == ROTATION or not ours}
+        self._kept = defaultdict(list)
+        for key in tensors:
+            self._kept[".".join(key.split(".")[-2:])].append(key)
         self._made: dict[tuple[object, ...], Tensor] = {}
 
     def _key(self, rule: Rotation, ending: str, name: str, k: int) -> str:
@@ -77,18 +71,21 @@ class StoredRotations:
 
     def of(self, name: str, names: Collection[str], k: int) -> Tensor | None:
         """For a matrix with K columns that the checkpoint has under `name`, and that goes by `names`."""
-        rules = [rule for rule in self._rules if not rule.optional and rule.selects(names)]
-        self._unused = [rule for rule in self._unused if rule not in rules]
+        rules = [rule for rule in self._recipe.rotations_of(names) if rule in self._used]
+        self._used |= dict.fromkeys(rules, True)
         # A stack is no module, so its rotation's key is that of a neighbour.
         for own in join(name, ROTATION), f"{name}_{ROTATION}":
             if own in self._tensors:
                 self.taken.add(own)
                 checks.rotation(matrix := self._read(STORED_ROTATION, own, None), k, own)
                 return matrix
-        if len({rule._replace(selects=bool) for rule in rules}) > 1:
+        if len({(rule.key, rule.side, rule.transposed) for rule in rules}) > 1:
             raise ValueError(f"{SUBJECT} names {len(rules)} rotations for the input of {name}; expected at most one")
         return self._matrix(rules[0], name, k) if rules else None
 
     def check_all_used(self) -> None:
-        if self._unused:
-            raise ValueError(f"{SUBJECT} names {self._unused[0].label} for no linear layer or expert of this model")
+        for rule, used in self._used.items():
+            if not rule.targets and not any(key.endswith(ROTATION) for key in self.taken):
+                raise ValueError(f"{SUBJECT} names {rule.label}, but no layer has its {ROTATION}. Is a shard missing?")
+            if rule.targets and not used:
+                raise ValueError(f"{SUBJECT} names {rule.label} for no linear layer or expert of this model")

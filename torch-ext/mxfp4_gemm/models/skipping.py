@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ..checkpoints.writers import REGEX, regex
+from ..checkpoints.targets import REGEX, regex
 from .replace import Layer
 
 _HEAD = "lm_head"
