@@ -149,7 +149,7 @@ def test_a_damaged_float_checkpoint_is_refused(changes, message, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_lora_trains_and_its_adapter_is_saved(family, tmp_path):
     peft, (model, _) = library("peft"), quantised(family, tmp_path)
-    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "o_proj"]))
     optimizer, losses = torch.optim.AdamW([each for each in tuned.parameters() if each.requires_grad], lr=1e-2), []
     for _ in range(4):
         losses.append(tuned(TOKENS, labels=TOKENS).loss)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mxfp4_gemm as mx
-from model_kit import M, assert_same_state, error, library, llama, quantised_twin
+from model_kit import M, assert_same_state, error, library, llama, quantised_twin, tiny
 
 
 def with_adapters(model, **options):
@@ -68,6 +68,45 @@ def test_merging_raises_and_leaves_the_weights(safe_merge):
 def test_what_needs_float_weights_says_so(layout, options):
     with pytest.raises(RuntimeError, match="packed as MXFP4.*DoRA and PiSSA"):
         with_adapters(mx.quantize_model(llama()), **options)
+
+
+EXPERT_TARGETS = [
+    ("qwen3_moe", {"target_modules": "all-linear"}),
+    ("mixtral", {"target_modules": "all-linear"}),
+    ("qwen3_moe", {"target_modules": r".*\.(q_proj|gate_proj|up_proj)"}),
+    ("deepseek_v3", {"target_modules": ["q_a_proj", "down_proj"]}),
+    ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": ["1.mlp.experts.down_proj"]}),
+]
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu"])
+@pytest.mark.parametrize(("family", "targets"), EXPERT_TARGETS)
+def test_an_adapter_for_packed_experts_is_refused(family, targets, activation, tmp_path):
+    peft, base = library("peft"), mx.quantize_model(tiny(family, hidden_act=activation))
+    on_floats = peft.get_peft_model(tiny(family), peft.LoraConfig(r=4, **targets))
+    if not any(".experts.lora" in name for name in trained(on_floats)):
+        pytest.skip("this peft doesn't take these targets for the experts")
+    on_floats.save_pretrained(tmp_path)
+    for adapt in (
+        lambda model: peft.get_peft_model(model, peft.LoraConfig(r=4, **targets)),
+        lambda model: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda model: model.add_adapter(peft.LoraConfig(r=4, **targets)),
+        lambda model: model.load_adapter(tmp_path),
+    ):
+        modules = list((model := copy.deepcopy(base)).modules())
+        with pytest.raises(ValueError, match=r"targets model.layers.\d.mlp.experts.\w+, which is packed as MXFP4"):
+            adapt(model)
+        assert list(model.modules()) == modules
+
+
+@pytest.mark.parametrize(("family", "targets"), [("gpt_oss", "all-linear"), ("qwen3_moe", ["q_proj", "gate"])])
+def test_an_adapter_beside_packed_experts_is_as_on_the_float_model(family, targets):
+    peft = library("peft")
+    ours, theirs = (
+        peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=targets))
+        for base in (mx.quantize_model(tiny(family)), tiny(family))
+    )
+    assert trained(ours) == trained(theirs)
 
 
 def trained(model):

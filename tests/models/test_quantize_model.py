@@ -28,7 +28,14 @@ def test_it_works_in_place_and_frees_the_floats():
     assert_same_state(model.state_dict(), state)
     x = torch.randn(M, K).bfloat16()
     assert error(model(x), twin.double()(x.double())) < 0.01
-    assert_same_state(mx.quantize_model(model, rounding="ceil").state_dict(), state)
+    assert_same_state(mx.quantize_model(model).state_dict(), state)
+
+
+@pytest.mark.parametrize("options", [{"rounding": "ceil"}, {"rotation": 32}, {"quantize_input": "fp8"}], ids=str)
+def test_choices_that_would_reach_no_layer_are_refused(options):
+    with pytest.raises(ValueError, match="up is MXFP4 already"):
+        mx.quantize_model(mx.quantize_model(mlp()), **options)
+    assert packed(mx.quantize_model(mx.quantize_model(mlp(), skip="down"), **options)) == ["up", "down"]
 
 
 def test_the_options_reach_every_layer():
@@ -90,6 +97,25 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(32, 8)
+
+    def project(self, x):
+        return x @ self.inner.weight.T
+
+    @torch.no_grad()
+    def forward(self, x):
+        return self.project(x)
+
+
+def asking_for_fp32(attribute, entry):
+    model = nn.ModuleDict({"indexer": nn.ModuleDict({"proj": nn.Linear(32, 8)})})
+    setattr(model, attribute, [entry, "ine"])
+    return model
+
+
 def tied(tie):
     embedding, head = nn.Embedding(8, 32), nn.Linear(32, 8)
     tie(head, embedding.weight)
@@ -104,6 +130,10 @@ def tied(tie):
         (lambda: tied(lambda head, weight: setattr(head.weight, "data", weight.data)), "odd.head .* tied"),
         (lambda: Doubled(32, 8), "odd .* forward of its own"),
         (lambda: nn.MultiheadAttention(32, 2), "odd.out_proj .* reads its weight"),
+        (Reader, "odd.inner .* reads its weight"),
+        (lambda: asking_for_fp32("_keep_in_fp32_modules", "indexer.proj"), "odd.indexer.proj .* full precision"),
+        (lambda: asking_for_fp32("_keep_in_fp32_modules", "indexer"), "odd.indexer.proj .* full precision"),
+        (lambda: asking_for_fp32("_keep_in_fp32_modules_strict", "proj.weight"), "odd.indexer.proj .* full precision"),
         (lambda: nn.Linear(32, 8).double(), "odd .* torch.float64"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(32, 8)), "odd .* not a plain parameter"),
         (lambda: nn.LazyLinear(8), "odd .* not a plain parameter"),
@@ -193,6 +223,36 @@ def test_t5_keeps_the_layer_whose_dtype_it_reads():
     with pytest.warns(UserWarning, match="DenseReluDense.wo is left unquantised"):
         mx.quantize_model(model)
     assert len(packed(model)) == 5 and model(torch.randint(96, (1, M))).last_hidden_state.isfinite().all()
+
+
+LATENT = dict(moe_intermediate_size=32, n_routed_experts=16, first_k_dense_replace=2, q_lora_rank=32, kv_lora_rank=32)
+
+
+@pytest.mark.filterwarnings("ignore:.* is left unquantised")
+@pytest.mark.parametrize(
+    ("family", "sizes", "floats"),
+    [
+        ("deepseek_v32", LATENT, {"weights_proj"}),
+        ("glm_moe_dsa", LATENT, {"weights_proj"}),
+        ("mamba", {"time_step_rank": 32}, {"dt_proj"}),
+        ("falcon", {"bias": True}, set()),
+        ("bloom", {}, set()),
+    ],
+)
+@torch.no_grad()
+def test_a_model_that_reads_or_wraps_its_layers(family, sizes, floats, tmp_path):
+    integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
+    model, tokens = tiny(family, **sizes), torch.randint(96, (1, M))
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.copy_(oracle.dequantize(*oracle.quantize(layer.weight)))
+    model.save_pretrained(tmp_path / "float")
+    expected = model(tokens).logits
+    integration.from_pretrained(tmp_path / "float").save_pretrained(tmp_path / "packed")
+    for each in mx.quantize_model(model), *(integration.from_pretrained(path) for path in tmp_path.iterdir()):
+        left = {name for name, layer in each.named_modules() if isinstance(layer, nn.Linear)} - {*packed(each)}
+        assert {name.rpartition(".")[2] for name in left} == {"lm_head", *floats}
+        assert error(each(tokens).logits, expected) < 0.04
 
 
 def test_experts_with_a_forward_of_their_own_are_reported():

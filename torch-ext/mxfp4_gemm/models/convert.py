@@ -43,8 +43,17 @@ def _quantize_rotated(weight: torch.Tensor, rotation: torch.Tensor, rounding: st
     return torch.cat(data), torch.cat(scales)
 
 
-def _without(layers: list[Layer], kept: set[nn.Module]) -> list[Layer]:
-    return [layer for layer in layers if layer.module not in kept and not isinstance(layer.module, PackedModule)]
+def _to_pack(layers: list[Layer], kept: set[nn.Module], product: Product, rounds_anew: bool) -> list[Layer]:
+    """Raises where the caller's choices would reach no layer."""
+    packed = [layer for layer in layers if layer.module not in kept and isinstance(layer.module, PackedModule)]
+    floats = [layer for layer in layers if layer.module not in kept and not isinstance(layer.module, PackedModule)]
+    unmet = [layer for layer in packed if rounds_anew or (product.quantize_input and layer.module._product != product)]
+    if unmet and all(layer.obstacle for layer in floats):
+        raise ValueError(
+            f"{unmet[0].names[0]} is MXFP4 already, and no layer is left to take quantize_input, rounding or rotation; "
+            "expected a float model. load_quantized gives packed layers another product"
+        )
+    return floats
 
 
 def _takes_rotation(layer: Layer, side: int) -> bool:
@@ -81,7 +90,7 @@ def quantize_model(
         _check_side(rotation)
     checks.choice("rounding", rounding, ROUNDING_CARRY)
     layers = find_layers(model)
-    layers = _without(layers, skipped(model, layers, skip))
+    layers = _to_pack(layers, skipped(model, layers, skip), product, rounding != "even" or rotation is not None)
     for layer in layers:
         if layer.obstacle:
             warnings.warn(f"{layer.names[0]} is left unquantised: {layer.obstacle}", stacklevel=2)

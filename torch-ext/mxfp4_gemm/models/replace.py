@@ -3,6 +3,9 @@
 transformers' classes are known by name, since a hub package may not import them.
 """
 
+import dis
+import inspect
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,8 +20,13 @@ from ..runtime import compat
 from ..spec import checks
 from . import stacks
 
-# These hand their children's weights straight to torch's fused functions.
-_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+# These read a child's weight only on a path that is off by default, that needs Mamba's fused kernels and training, or
+# that passes over bytes.
+_HARMLESS_READS = re.compile(
+    r"Bloom\w+\.\w+|\w+(Mixer|MambaLayer)\.(out|x)_proj|(NllbMoeDenseActDense|SeamlessM4T\w*FeedForwardNetwork)\.fc2"
+)
+_KEPT_IN_FP32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+_PLAIN_SUBCLASS = "FalconLinear"  # its forward spells out nn.Linear's
 _TRANSPOSED_STACKS = ("GptOssExperts", "Llama4TextExperts")
 
 
@@ -69,20 +77,29 @@ def _memory(tensor: torch.Tensor) -> tuple[torch.device, int] | int:
     return id(tensor)
 
 
-def _obstacle(model: nn.Module, layer: Layer, holders: dict[Any, int]) -> str | None:
+def _weights_read(kind: type[nn.Module]) -> set[str]:
+    """Each `child` in a `child.weight` that is in the code of a class's forward, or of a method that it calls."""
+    forward = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    methods = (inspect.getattr_static(kind, name, None) for name in ("forward", *getattr(forward, "co_names", ())))
+    steps = (step for each in methods if inspect.isfunction(each) for step in dis.Bytecode(inspect.unwrap(each)))
+    code = "".join(f".{step.argval}" if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for step in steps)
+    children = re.findall(r"\.(\w+)\.weight\b(?!\.device)", code)
+    return {child for child in children if not _HARMLESS_READS.fullmatch(f"{kind.__name__}.{child}")}
+
+
+def _obstacle(layer: Layer, holders: dict[Any, int], read: set[nn.Module], in_fp32: set[str]) -> str | None:
     module = layer.module
     if isinstance(module, PackedModule):
         return None
     if layer.is_stack and not stacks.can_pack(module):
         return "these experts don't use transformers' experts interface"
-    if "forward" in vars(module) or (isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward):
+    subclassed = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
+    if "forward" in vars(module) or (subclassed and type(module).__name__ != _PLAIN_SUBCLASS):
         return "it has a forward of its own"
-    for name in layer.names:
-        parent, _, last = name.rpartition(".")
-        if isinstance(model.get_submodule(parent), _READ_WEIGHTS):
-            return "its parent reads its weight directly"
-        if last in (getattr(model, "_keep_in_fp32_modules", None) or ()):
-            return "the model asks to keep it in full precision"
+    if any(f".{entry}." in f".{name}.weight." for entry in in_fp32 for name in layer.names):
+        return "the model asks to keep it in full precision"
+    if module in read:
+        return "its parent reads its weight directly"
     for matrix in layer.matrices:
         weight = compat.own_tensors(module).get(matrix)
         if type(weight) is not nn.Parameter:
@@ -122,7 +139,10 @@ def find_layers(model: nn.Module) -> list[Layer]:
         for module in names
         if (kind := _kind(module))
     ]
-    return [layer._replace(obstacle=_obstacle(model, layer, holders)) for layer in layers]
+    reads = {kind: _weights_read(kind) for kind in set(map(type, names))}
+    read = {child for parent in names for name, child in parent.named_children() if name in reads[type(parent)]}
+    in_fp32 = {entry for module in names for key in _KEPT_IN_FP32 for entry in getattr(module, key, None) or ()}
+    return [layer._replace(obstacle=_obstacle(layer, holders, read, in_fp32)) for layer in layers]
 
 
 def pack_layer(

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..formats.mxfp4 import Pair
 from ..formats.sizes import cdiv
+from ..nn.absent import FloatNames
 from ..nn.experts import Experts
 from ..nn.linear import ROTATION
 from ..nn.packed import PackedModule, Product, Slot, operand
@@ -42,7 +43,8 @@ def _check_routing(ids: Tensor, weights: Tensor) -> None:
         )
 
 
-class FusedExperts(Experts):
+class FusedExperts(Experts, FloatNames):
+    _matrices = _GATED
     _slots = tuple(map(_slot, _GATED))
     _biases = ("gate_up_proj_bias", "down_proj_bias")
 
@@ -67,7 +69,7 @@ class GptOssExperts(FusedExperts):
     interleaved, activation, beta, batch_invariant = True, "silu", 1.0, False  # pickles of version 1.0 lack them
 
 
-class GroupedExperts(PackedModule):
+class GroupedExperts(PackedModule, FloatNames):
     """For any gate or none, a norm after each expert, and a rotation before each projection."""
 
     def __init__(

@@ -1,8 +1,12 @@
 """What peft gets for a packed layer's `weight`, which it takes for a float matrix."""
 
+import inspect
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 
 _READ_NO_VALUE = ("__get__", "size", "dim", "numel", "element_size", "is_floating_point", "is_complex")
 
@@ -26,3 +30,34 @@ class AbsentWeight(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"AbsentWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _peft_frame() -> FrameType | None:
+    """The frame of peft's that is walking a model's modules, if any."""
+    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, nn.Module.__module__):
+        frame = frame.f_back
+    return frame if frame and frame.f_globals.get("__name__", "").startswith("peft.") else None
+
+
+class FloatNames(nn.Module):
+    """peft looks among the parameters for a stack to adapt, and passes over one that it doesn't find.
+
+    So it is shown an empty parameter under each float stack's name, and stopped if it then targets one.
+    """
+
+    _matrices: tuple[str, ...]
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if frame := _peft_frame():
+            targets = getattr(frame.f_locals.get("peft_config"), "target_parameters", None) or ()
+            shown, device = nn.Module(), next(self.buffers()).device
+            for matrix in self._matrices:
+                if any(f".{prefix}.{matrix}".endswith(f".{target}") for target in targets):
+                    raise ValueError(
+                        f"the adapter targets {prefix}.{matrix}, which is packed as MXFP4, and peft can't adapt it. "
+                        "Target only linear layers, such as ['q_proj', 'v_proj'], or name the experts in skip"
+                    )
+                shown.register_parameter(matrix, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
+            yield prefix, shown
