@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 
 def when_loaded(model: Any, finish: Callable[[Any], None]) -> None:
@@ -51,6 +52,13 @@ def usual_conversions(model: Any) -> list[Any]:
     return [each for each in get_model_conversion_mapping(model, add_legacy=False) if type(each) is not PrefixChange]
 
 
+def rebuilt_for_compressed_tensors(model: nn.Module) -> list[str]:
+    """The modules that transformers replaces before it reads that format, such as Llama 4's experts."""
+    patches = MODULES_TO_PATCH_FOR_QUANTIZATION.items()
+    kinds = {kind for kind, patch in patches if "compressed-tensors" in patch["quantization_methods"]}
+    return [name for name, module in model.named_modules() if type(module).__name__ in kinds]
+
+
 def reverted(model: Any, state: dict[str, Any], conversions: list[Any]) -> dict[str, Any]:
     """As `save_pretrained` turns a model's state into a checkpoint's."""
     twin = copy.copy(model)
@@ -66,3 +74,11 @@ def renamed(keys: Iterable[str], conversions: list[Any], model: Any = None) -> d
     prefix_and_state = (model.base_model_prefix, model.state_dict()) if model else ()
     ordered = sorted(keys, key=dot_natural_key)
     return {key: rename_source_key(key, renamings, converters, *prefix_and_state)[0] for key in ordered}
+
+
+def converted(key: str, conversions: list[Any]) -> tuple[str, str | None]:
+    """The key of the tensor that is made of one, and the pattern of the converter that does more than rename it."""
+    renamings, converters = (
+        [c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    return rename_source_key(key, renamings, converters)

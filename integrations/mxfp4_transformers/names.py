@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from transformers.core_model_loading import WeightConverter
-
 from . import compat
 
 # What one expert's share of each stack may be called.
@@ -18,25 +16,47 @@ _PARTS = {
 class Names:
     def __init__(self, model: Any, transposed: Collection[str]) -> None:
         """`transposed` names the layers that were `Conv1D`."""
-        self._model, self.transposed, self._conversions = model, transposed, compat.usual_conversions(model)
-        self._backwards = [each.reverse_transform() for each in reversed(self._conversions)]
+        self._model, self._transposed, self._forwards = model, transposed, compat.usual_conversions(model)
+        self._backwards = [each.reverse_transform() for each in reversed(self._forwards)]
+        self._rebuilt = compat.rebuilt_for_compressed_tensors(model)
+
+    def _loaded_as(self, name: str) -> str:
+        """The tensor that transformers would make of a saved matrix."""
+        (stored,) = compat.renamed([f"{name}.weight"], self._backwards).values()
+        return compat.converted(stored, self._forwards)[0]
 
     def parts(self, layer: str, matrix: str) -> list[str]:
-        """The matrices of one expert that transformers joins into a stack."""
-        patterns = [pattern for each in self._conversions for pattern in each.source_patterns]
-        return _PARTS[matrix][-any("*.w2." in pattern for pattern in patterns)]
+        """The matrices of one expert that transformers joins into a stack, if there are any."""
+        stack = {f"{layer}.{matrix}"}
+        return next(
+            (parts for parts in _PARTS[matrix] if {self._loaded_as(f"{layer}.0.{p}") for p in parts} == stack), []
+        )
+
+    def obstacle(self, layer: str, stacks: Collection[str]) -> str | None:
+        """Why compressed-tensors can't hold a packed layer, which has these `stacks` if it is one of experts."""
+        if self._model.config.model_type == "gpt_oss":
+            return "others read a gpt-oss only with all its experts packed, weight-only, and nothing else"
+        if self._rebuilt:
+            return f"transformers would expect other tensors for {self._rebuilt[0]}"
+        if layer in self._transposed:
+            return f"{layer} was a Conv1D"
+        if not all(self.parts(layer, matrix) for matrix in stacks):
+            return f"transformers can't read {layer} one by one"
+        if not stacks and compat.converted(f"{layer}.weight", self._backwards)[1]:
+            return f"this model's checkpoints have {layer} split, joined or reordered"
+        return None
 
     def aliases(self, names: Iterable[str]) -> list[str]:
-        """transformers' reader looks for a module by the model's name, and vLLM's by the checkpoint's."""
+        """transformers looks for a module by its name in the class that it builds, and vLLM by the checkpoint's."""
         pairs = compat.renamed((f"{name}.weight" for name in names), self._backwards).items()
-        return list(dict.fromkeys(key.removesuffix(".weight") for pair in pairs for key in pair))
+        prefix = f"{self._model.base_model_prefix}."
+        is_base = self._model.base_model is self._model
+        forms = (
+            form
+            for own, stored in pairs
+            for form in (own, stored, prefix + own if is_base else own.removeprefix(prefix))
+        )
+        return list(dict.fromkeys(form.removesuffix(".weight") for form in forms))
 
-    def stored(self, floats: dict[str, Any], packed: dict[str, Any]) -> dict[str, Any]:
-        """Both, as the checkpoint has them."""
-
-        def changes_packed(conversion: Any) -> bool:
-            """It would merge or permute them, so they keep the model's own names."""
-            undo = conversion.reverse_transform()
-            return isinstance(conversion, WeightConverter) and any(undo.rename_source_key(key)[1] for key in packed)
-
-        return compat.reverted(self._model, floats | packed, [c for c in self._conversions if not changes_packed(c)])
+    def stored(self, state: dict[str, Any]) -> dict[str, Any]:
+        return compat.reverted(self._model, state, self._forwards)

@@ -19,6 +19,14 @@ _INPUTS = {
     True: _MXFP4 | {"dynamic": True},
     FP8: _FLOAT | {"num_bits": 8, "strategy": "token", "dynamic": True},
 }
+# It passes over the rotation of a head, of experts, and of a layer that it has under another name.
+_ROTATED_BY_VLLM = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+# transformers passes over every rotation. It refuses this status and quotes it, and vLLM reads no status.
+_ROTATED_STATUS = "rotated: open with mxfp4_transformers or vLLM"
+
+
+class Misread(Exception):
+    """Why transformers or vLLM would take a model in this format for another."""
 
 
 class Matrix(NamedTuple):
@@ -32,13 +40,12 @@ class Matrix(NamedTuple):
     product: bool | str  # its `quantize_input`
 
 
-def _stored_rotation(rotation: torch.Tensor) -> tuple[str, torch.Tensor]:
-    """Its type, and its tensor. A reader may compute a "hadamard" itself, so that must be Sylvester's."""
+def _stored_rotation(rotation: torch.Tensor, name: str) -> tuple[str, torch.Tensor]:
+    """Its type, and its signs. A reader may compute a "hadamard" itself, so that must be Sylvester's."""
     signs, side = rotation.sign().float(), len(rotation)
-    if not torch.equal(signs * side**-0.5, rotation.float()) or not torch.equal(
-        signs @ signs.T, side * torch.eye(side)
-    ):
-        return "random-matrix", rotation.clone()
+    is_orthogonal = torch.equal(signs @ signs.T, side * torch.eye(side))
+    if not is_orthogonal or not torch.equal(signs * side**-0.5, rotation.float()):
+        raise Misread(f"{name} is rotated by no Hadamard matrix")
     sylvester = torch.ones(1, 1)
     while len(sylvester) < side:
         sylvester = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), sylvester)
@@ -49,6 +56,8 @@ def _by_rotation(matrices: Iterable[Matrix]) -> list[tuple[torch.Tensor, list[st
     groups: list[tuple[torch.Tensor, list[str]]] = []
     for matrix in matrices:
         if matrix.rotation is not None:
+            if not _ROTATED_BY_VLLM.fullmatch(matrix.name):
+                raise Misread(f"{matrix.name} is rotated")
             if not (same := [names for rotation, names in groups if torch.equal(rotation, matrix.rotation)]):
                 groups.append((matrix.rotation, []))
             (same[0] if same else groups[-1][1]).append(matrix.name)
@@ -80,14 +89,14 @@ def write(
     }
     transforms = {}
     for index, (rotation, names) in enumerate(_by_rotation(matrices)):
-        kind, tensors[f"{names[0]}.r{index}_input.weight"] = _stored_rotation(rotation)
+        kind, tensors[f"{names[0]}.r{index}_input.weight"] = _stored_rotation(rotation, names[0])
         uses = [{"location": "input", "inverse": False}, {"location": "weight_input", "inverse": True}]
         apply = [use | {"targets": listed(names)} for use in uses]
         transforms[f"r{index}"] = {"type": kind, "head_dim": len(rotation), "apply": apply}
     config = {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
-        "quantization_status": "compressed",
+        "quantization_status": _ROTATED_STATUS if transforms else "compressed",
         "config_groups": groups,
         "ignore": listed(floats),
     }

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..checkpoints import export
-from ..checkpoints.export import Matrix
+from ..checkpoints.export import Matrix, Misread
 from ..nn.linear import ROTATION, Linear
 from ..nn.packed import PackedModule
 from .floats import Tensors
@@ -38,9 +38,9 @@ def _experts(name: str, layer: Any, state: Tensors, names: Any) -> Iterator[Matr
 def _matrices(name: str, layer: PackedModule, state: Tensors, names: Any) -> Iterator[Matrix]:
     """Takes a layer's tensors out of `state`."""
     if layer.input_rounding != "even":
-        raise ValueError(f"{name} quantises its input with {layer.input_rounding!r} rounding")
-    if name in names.transposed:
-        raise ValueError(f"{name} was a Conv1D")
+        raise Misread(f"{name} quantises its input with {layer.input_rounding!r} rounding")
+    if obstacle := names.obstacle(name, matrices_of(layer)):
+        raise Misread(obstacle)
     if isinstance(layer, Linear):
         yield Matrix(
             name=name,
@@ -67,8 +67,8 @@ def _floats(model: nn.Module) -> Iterator[str]:
 def compressed(
     model: nn.Module, layers: dict[str, PackedModule], state: Tensors, names: Any
 ) -> tuple[Tensors, dict[str, Any]]:
-    """The tensors and the `quantization_config`."""
+    """The tensors and the `quantization_config`, or else `Misread`."""
     state = dict(state)
     matrices = [each for name, layer in layers.items() for each in _matrices(name, layer, state, names)]
     packed, config = export.write(matrices, list(_floats(model)), names.aliases)
-    return names.stored(state, packed), config
+    return names.stored(state | packed), config

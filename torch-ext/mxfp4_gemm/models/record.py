@@ -70,8 +70,8 @@ def describe(config: Any, layers: dict[str, PackedModule], loaded: bool = True) 
     experts = sum(isinstance(module, GptOssExperts) for module in packed)
     if experts == getattr(config, "num_hidden_layers", None) and modes == {False} and not steps:
         return {"quant_method": writers.GPT_OSS_METHOD, "modules_to_not_convert": list(_GPT_OSS_FLOATS)}
-    # It would draw random experts for keys that it doesn't know. Only a config without a method stops it.
-    return {"packed_by": writers.OUR_METHOD, **entries}
+    # It would draw random experts for keys that it doesn't know. Only a null method stops both it and vLLM.
+    return {"quant_method": None, "packed_by": writers.OUR_METHOD, **entries}
 
 
 def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 from torch import nn
 
 from ..checkpoints import writers
+from ..checkpoints.export import Misread
 from ..checkpoints.folder import replacing
 from . import matrices, record
 from .floats import Tensors
+
+_OWN_KEYS = "mxfp4_transformers.from_pretrained opens it, and other readers may refuse it"
 
 
 def _to_host(module: nn.Module, state: Tensors, prefix: str, metadata: Any) -> None:
@@ -31,7 +35,10 @@ def _contents(model: Any, state: Tensors | None, published: bool) -> tuple[Tenso
     config = own if own and writers.method_of(own) == writers.QUARK_METHOD else record.describe(model.config, layers)
     names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
     if published and names and writers.method_of(config) != writers.GPT_OSS_METHOD:
-        return matrices.compressed(model, layers, state, names(model))
+        try:
+            return matrices.compressed(model, layers, state, names(model))
+        except Misread as reason:
+            warnings.warn(f"this save is not in compressed-tensors' format, as {reason}. {_OWN_KEYS}", stacklevel=3)
     return state, config
 
 
