@@ -10,7 +10,7 @@ SPEC is a `KernelSpec`, from `backends/hopper/launches.py`.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from .. import dependent_launch
 from ..addresses import summary_offset
@@ -168,6 +168,8 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
     for stage in gl.static_range(SPEC.stages):
         mbarrier.init(filled.index(stage), count=_LOADER_THREADS + (SPEC.overhang > 0) + (SPEC.scale_read == "bytes"))
         mbarrier.init(emptied.index(stage), count=SPEC.groups)
+    if SPEC.overhang:
+        fence_async_shared()  # TMA reaches the barriers through another proxy
     return Ring(x=x_tiles, w=w_tiles, scales=scale_tiles, filled=filled, emptied=emptied)
 
 

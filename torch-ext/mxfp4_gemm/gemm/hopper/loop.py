@@ -50,7 +50,8 @@ def _receive(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Waits for a step's tiles, and takes the group's words and scales into registers."""
     mbarrier.wait(ring.filled.index(turn.stage), turn.phase)
-    # PTX asks for a proxy fence here, between the loader's copies and `wgmma`'s reads. See docs/hopper.md.
+    if not (SPEC.overhang or SPEC.quarters):
+        hopper.fence_async_shared()  # `wgmma` reads x through another proxy than `cp.async` wrote it
     scales = load_scales(ring.scales.index(turn.stage * SPEC.groups + GROUP), k, row_scales, SPEC)
     return load_words(ring.w.index(turn.stage * SPEC.groups + GROUP), SPEC), scales
 
