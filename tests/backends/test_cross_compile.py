@@ -109,11 +109,23 @@ def test_a_long_prompts_rows_are_gathered_without_spills():
 
 
 def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():
-    operands = calls.ones(4096, 1024, 16512)
+    operands = calls.operands(1024, 1024, 16512)
     *_, (step, compiled) = offline.compile_call(H100, lambda: calls.multiply("w4a8", "prepared", *operands))
     spec, instructions = step.arguments["SPEC"], hopper_sass.disassemble(compiled)
     assert spec.fp8 and spec.longest_sum.value < spec.steps.value
     assert hopper_sass.overlaps(instructions) and not hopper_sass.hazards(instructions)
+
+
+@pytest.mark.parametrize("rows, by_tma", [(32, False), (512, True)])
+def test_x_from_cp_async_is_fenced_after_each_wait_for_a_stage(rows, by_tma):
+    operands = calls.ones(rows, 1024, 4096)
+    ((_, compiled),) = offline.compile_call(H100, lambda: calls.multiply("weight_only", "prepared", *operands))
+    events = "".join(
+        "F" if "fence.proxy.async" in line else "W" if "mbarrier.try_wait" in line else "M"
+        for line in re.findall(r"fence\.proxy\.async|mbarrier\.try_wait|wgmma\.mma_async", compiled.asm["ptx"])
+    )
+    assert ("cp.async.bulk.tensor" in compiled.asm["ptx"]) == by_tma
+    assert events.startswith("F") if by_tma else "WFM" in events and "WM" not in events
 
 
 @pytest.mark.sweep

@@ -162,13 +162,14 @@ def test_odd_shapes_by_mma_with_scales_that_are_not_ordinary(run, launches, bloc
 
 @pytest.mark.parametrize("block_m, splits", [(16, 1), (96, 1), (256, 1), (256, 2)])
 def test_odd_shapes_of_w4a8_whose_sums_are_put_aside(hopper, run, launches, block_m, splits):
-    """In one piece, FP8 tensor cores would stop counting ones at 2^14."""
+    """In one piece, FP8 tensor cores would stop counting the first result's ones at 2^14."""
     config, k = Config("fp8_fast", block_m, 128, groups=2, splits=splits, stages=4), 40992
-    x, data, scales = calls.ones(block_m + 5, 131, k)
-    x[1:] = calls.operands(block_m + 4, 1, k)[0]
+    x, data, scales = calls.operands(block_m + 5, 131, k)
+    x[0] = 1 - 2 * torch.randint(2, (k,), generator=torch.Generator().manual_seed(0))
+    data[:1], scales[:1] = oracle.quantize(x[:1])
     run(config, "w4a8", "prepared", x, data, scales)
     assert launches[-1][0].arguments["SPEC"].fp8 and not hopper_sass.hazards(hopper_sass.disassemble(launches[-1][1]))
-    assert (calls.multiply("w4a8", "prepared", x, data, scales, device=hopper.device)[0] == k).all()
+    assert (calls.multiply("w4a8", "prepared", x, data, scales, device=hopper.device)[0, 0] == k).all()
 
 
 @pytest.mark.parametrize("mode, route", [("weight_only", "bf16"), ("w4a8", "fp8_fast")])

@@ -18,6 +18,7 @@ The woven layout has no library scales, and gives each row scale 16 bits: see `g
 
 import torch
 
+from . import signs
 from .info import WeightInfo
 from .mxfp4 import BLOCK, BLOCK_BYTES, NAN_SCALE, Pair
 from .shuffled import reorder
@@ -26,7 +27,7 @@ from .sizes import cdiv, round_up
 TILE_ROWS = 64
 TILE_BLOCKS = 4
 TILE_K = TILE_BLOCKS * BLOCK
-WHEN_ORDINARY = {"moderate_scales": 1, "fits_fp16": 1, "fits_e5m2": 1, "fits_library": 1}
+WHEN_ORDINARY = {"moderate_scales": 1, "fits_fp16": 1, "fits_e5m2": 1, "fits_library": 1, "mixed_signs": 1}
 _MAGNITUDE_BITS = 0x77  # of a byte's two elements
 _QUARTERS, _SUMMARY_BYTES = 4, 16
 _TRAILER_BYTES = _SUMMARY_BYTES + 2 * TILE_ROWS
@@ -94,6 +95,7 @@ def pack(pieces: list[Pair], info: WeightInfo, run: int) -> tuple[list[Pair], We
             fits_fp16=int(span <= _FP16_SPAN),
             fits_e5m2=int(span <= _E5M2_SPAN),
             fits_library=int(moderate and least >= _LEAST_LIBRARY_SCALE),
+            mixed_signs=int(torch.stack([signs.are_mixed(data) for data, _ in pieces]).all()),
         )
     packed, heights = [], [len(data) for data, _ in pieces]
     for (data, scales), *ranges in zip(pieces, row_scales.split(heights), lowest.split(heights), strict=True):

@@ -176,6 +176,8 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         problem.x.quantize_to is not needed or not problem.weight_info.fits_e5m2 or problem.batch_invariant
     ):
         return f"it needs {'W4A8' if needed is Format.FP8 else 'W4A4'} and prepared weights whose scales allow FP8"
+    if config.route == "fp8_fast" and not problem.weight_info.mixed_signs:
+        return "the weights' signs would make its sums too small"
     if config.route == "library":
         return why_not_library(problem)
     if most_stages(fitted(config, problem), problem) < _FEWEST_STAGES:
