@@ -1,12 +1,15 @@
 """Build the package, load it through `kernels`, and multiply by a weight matrix from a small language model."""
 
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import torch
+from kernels import get_kernel
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tools"))
 
@@ -18,6 +21,14 @@ WEIGHTS = [
     ("HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers.0.mlp.up_proj.weight", False),
     ("openai-community/gpt2", "h.0.mlp.c_fc.weight", True),
 ]
+
+
+def load() -> ModuleType:
+    """Load the package as from the hub, with a fresh build in the hub's place."""
+    general = build.read_config(build.ROOT)["general"]
+    repo = general["hub"]["repo-id"]
+    os.environ["LOCAL_KERNELS"] = f"{repo}={build.build()}"
+    return get_kernel(repo, version=general["version"], trust_remote_code=True)
 
 
 def download(repo: str, file: str) -> str:
@@ -67,7 +78,7 @@ def relative_error(result: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) 
 
 def main() -> None:
     torch.manual_seed(0)
-    mx = build.load()
+    mx = load()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     description, weight = fetch_weight()
     weight = weight.to(device, torch.bfloat16)
