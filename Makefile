@@ -1,13 +1,20 @@
 # Every target sets up what it needs in $(VENV), using the torch of `python3` where there is one.
 #   PYTHON=path   use this interpreter as it is, and install nothing
 #   PINNED=1      install the pinned torch and Triton even where `python3` has its own
+#   TRITON=3.9    run on that release of Triton, from a folder of its own in $(VENV)
 #   ARGS=...      options for the command that `test`, `memcheck`, `bench` or `tune` runs
 
 VENV := .venv-make
+TRITON :=
 
 ifeq ($(PYTHON),)
 override PYTHON := $(VENV)/bin/python
-SETUP := python3 tools/environment.py $(if $(PINNED),--pinned) $(VENV)
+SETUP := python3 tools/environment.py $(if $(PINNED),--pinned) $(VENV) $(TRITON:%=triton-%)
+ifneq ($(TRITON),)
+override PYTHON := env PYTHONPATH="$(abspath $(VENV))/triton-$(TRITON)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+endif
+else ifneq ($(TRITON),)
+$(error PYTHON installs nothing, so it can't go with TRITON. Put that Triton's folder on PYTHONPATH instead)
 else
 SETUP := @:
 endif

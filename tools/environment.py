@@ -1,11 +1,13 @@
-"""Prepare the virtual environment that the Makefile's targets run in.
+"""Prepare the virtual environment that the Makefile's targets run in, from the groups in pyproject.toml.
 
 If the interpreter that runs this file has torch, the environment borrows it, with its Triton. Otherwise it gets the
-pinned pair. Nothing is ever installed outside the environment.
+group `pinned`. Nothing is ever installed outside the environment.
 """
 
 import argparse
+import importlib.metadata
 import json
+import re
 import site
 import subprocess
 import sys
@@ -13,37 +15,29 @@ import sysconfig
 import venv
 from pathlib import Path
 
-TORCH = "torch==2.13.0"
-TRITON = "triton==3.9.0"
-KERNELS = "kernels>=0.19.3"
-GROUPS = {
-    "demo": [KERNELS, "numpy", "safetensors"],
-    "bench": [KERNELS, "numpy", "matplotlib"],
-    "test": [
-        KERNELS,
-        "accelerate",
-        "compressed-tensors",
-        "gguf",
-        "hypothesis",
-        "matplotlib",
-        "ml_dtypes",
-        "numpy",
-        "peft",
-        "pytest>=8",
-        "pytest-xdist",
-        "safetensors",
-        "setuptools>=77",
-        "tabulate",
-        "torchao",
-        "transformers>=5.17",
-    ],
-    "lint": ["mypy==2.5.0", "ruff==0.17.8"],
+PYPROJECT = Path(__file__).resolve().parent.parent / "pyproject.toml"
+PIP_WITH_GROUPS = "pip>=25.1"
+# A group whose name starts so goes into a folder of that name, where only PYTHONPATH finds it.
+SET_APART = "triton-"
+# Packages that work only as the set they were installed as. Triton has other names in some ROCm releases.
+PROTECTED = ("torch", "triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm", "numpy")
+RECIPE = "recipe.json"
+# The first pattern that a failed step's output holds gives the cause. The last takes its final line.
+CAUSES = {
+    r"No space left on device": "the disk is full. Free some space, or pass VENV=folder to make and set TMPDIR",
+    r"No module named ensurepip": "this Python lacks ensurepip. Install python3-venv",
+    r"(?s)Retrying \(.*from versions: none": "pip can't reach its index. Check the network, or pass PYTHON=... to make",
+    r"requested \(constraint\) (\S+==\S+)": (
+        r"a requirement conflicts with \1, which must stay. Pass PINNED=1 to make, for a torch of its own"
+    ),
+    r"ResolutionImpossible": "the requirements above conflict. Correct their groups in pyproject.toml",
+    r"No matching distribution found for (\S+)": r"pip finds no \1 for this Python. Try another python3 or index",
+    r"(.*)\s*\Z": r"\1. Correct that, or pass PYTHON=... to make, to use an interpreter as it is",
 }
 
-# Packages that work only as the set they were installed as. Triton has other names in some ROCm releases.
-PROTECTED = {"torch", "triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm", "numpy"}
-LIST_INSTALLED = "import importlib.metadata as m\nfor d in m.distributions(): print(f'{d.name}=={d.version}')"
-RECIPE = "recipe.json"
+
+class SetupError(Exception):
+    """Says in one line what went wrong, and what to do."""
 
 
 def interpreter(folder: Path) -> Path:
@@ -73,63 +67,75 @@ def borrow_packages(folder: Path) -> None:
     (packages / "borrowed.pth").write_text("".join(lines), encoding="utf-8")
 
 
-def create(folder: Path, pinned: bool) -> None:
+def create(folder: Path, borrow: bool) -> None:
     """Make the environment, unless `folder` already holds one that was made the same way."""
-    if Path(sys.prefix).resolve() == folder.resolve() and (folder / RECIPE).exists():
-        return  # It is the active environment: it can neither borrow from itself nor be remade.
-    borrow = not pinned and has_torch()
-    recipe = json.dumps([sys.base_prefix, sys.version, site_folders() if borrow else [TORCH, TRITON]])
+    recipe = json.dumps([sys.base_prefix, sys.version, site_folders() if borrow else []])
     record = folder / RECIPE
     if record.exists():
-        if record.read_text(encoding="utf-8") == recipe:
+        # The active environment can neither borrow from itself nor be remade.
+        if record.read_text(encoding="utf-8") == recipe or Path(sys.prefix).resolve() == folder.resolve():
             return
     elif folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} holds files that this tool did not put there: remove it, or name another folder")
+        raise SetupError("it holds files that this tool did not put there. Remove it, or pass VENV=folder to make")
 
-    print(f"Creating {folder} with " + (f"the torch of {sys.executable}" if borrow else f"{TORCH} and {TRITON}"))
+    print(f"Creating {folder} with " + (f"the torch of {sys.executable}" if borrow else "the pinned torch"), flush=True)
     venv.create(folder, clear=True, symlinks=True)
     record.write_text("unfinished", encoding="utf-8")
-    subprocess.run([interpreter(folder), "-m", "ensurepip", "--default-pip"], check=True, stdout=subprocess.DEVNULL)
-    if borrow:
+    if borrow:  # first, or ensurepip's old setuptools would hide the one that torch requires
         borrow_packages(folder)
-    else:
-        # In two steps, because a GPU build of torch asks for a Triton of its own, and pip would refuse the pair.
-        _pip_install(folder, TORCH)
-        _pip_install(folder, "--no-deps", f"{TRITON}; sys_platform == 'linux'")
+    _run_module(folder, "ensurepip", "--default-pip")
+    _pip_install(folder, PIP_WITH_GROUPS)
     record.write_text(recipe, encoding="utf-8")
 
 
-def install(folder: Path, requirements: list[str]) -> None:
-    """Install into the environment. Fail sooner than replace or shadow the torch, Triton or NumPy that it sees."""
-    listing = subprocess.run([interpreter(folder), "-c", LIST_INSTALLED], check=True, stdout=subprocess.PIPE, text=True)
-    pins: dict[str, str] = {}
-    for line in listing.stdout.splitlines():
-        name = line.partition("==")[0].lower().replace("_", "-")
-        if name in PROTECTED:
-            pins.setdefault(name, line)
+def install(folder: Path, groups: list[str], borrow: bool) -> None:
+    """Install the groups beside a torch. Fail sooner than hide a borrowed torch, Triton or NumPy."""
+    lent = (package for name in PROTECTED if borrow for package in _in_use(name))
     constraints = folder / "constraints.txt"
-    constraints.write_text("\n".join(pins.values()), encoding="utf-8")
-    _pip_install(folder, "--constraint", str(constraints), *requirements)
+    constraints.write_text("".join(f"{package.name}=={package.version}\n" for package in lent), encoding="utf-8")
+    apart = [group for group in groups if group.startswith(SET_APART)]
+    together = ["borrowed" if borrow else "pinned", *(group for group in groups if group not in apart)]
+    _pip_install(folder, f"--constraint={constraints}", *(f"--group={PYPROJECT}:{group}" for group in together))
+    for group in apart:
+        if not (folder / group).exists():
+            _pip_install(folder, "--no-deps", f"--target={folder / group}", f"--group={PYPROJECT}:{group}")
+
+
+def _in_use(name: str) -> list[importlib.metadata.Distribution]:
+    return list(importlib.metadata.distributions(name=name))[:1]
 
 
 def _pip_install(folder: Path, *arguments: str) -> None:
-    options = ["--quiet", "--disable-pip-version-check"]
-    subprocess.run([interpreter(folder), "-m", "pip", "install", *options, *arguments], check=True)
+    _run_module(folder, "pip", "install", "--disable-pip-version-check", "--progress-bar=off", *arguments)
+
+
+def _run_module(folder: Path, *command: str) -> None:
+    result = subprocess.run([interpreter(folder), "-m", *command], capture_output=True, text=True)
+    if result.returncode:
+        output = result.stdout + result.stderr  # pip lists what conflicts on one, and gives its verdict on the other
+        print(output, file=sys.stderr)
+        raise SetupError(cause_of(output))
+
+
+def cause_of(output: str) -> str:
+    """Say what the output of a failed step means, and what to do."""
+    return next(found.expand(cause) for pattern, cause in CAUSES.items() if (found := re.search(pattern, output)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Create a virtual environment and install groups of packages in it.")
-    parser.add_argument("--pinned", action="store_true", help=f"install {TORCH} and {TRITON} even if torch is there")
+    parser.add_argument("--pinned", action="store_true", help="install the pinned torch even if this Python has one")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("groups", nargs="+", choices=GROUPS)
+    parser.add_argument("groups", nargs="*", help="names from [dependency-groups] in pyproject.toml")
     arguments = parser.parse_args()
+    borrow = not arguments.pinned and has_torch()
     try:
-        create(arguments.folder, arguments.pinned)
-        install(arguments.folder, sorted({name for group in arguments.groups for name in GROUPS[group]}))
-    except ValueError as error:
-        sys.exit(str(error))
-    except subprocess.CalledProcessError:
-        sys.exit(f"Could not set up {arguments.folder}. To use an interpreter as it is, pass PYTHON=... to make.")
+        create(arguments.folder, borrow)
+        install(arguments.folder, arguments.groups, borrow)
+    except SetupError as error:
+        sys.exit(f"Could not set up {arguments.folder}: {error}.")
+    except OSError as error:
+        sys.exit(f"Could not set up {arguments.folder}: {cause_of(str(error))}.")
 
 
 if __name__ == "__main__":

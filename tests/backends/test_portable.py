@@ -43,7 +43,7 @@ def compiled_for(arch, m, n, k, dtype=torch.bfloat16):
 
 
 @pytest.mark.sweep
-@pytest.mark.skipif(not triton.__version__.startswith("3.9."), reason="registers are counted on the pinned Triton, 3.9")
+@pytest.mark.skipif(not triton.__version__.startswith("3.9."), reason="registers are counted with make's TRITON=3.9")
 @pytest.mark.parametrize("dtype", calls.HALVES, ids=str)
 @pytest.mark.parametrize("arch", CHIPS)
 def test_real_layers_compile_without_spills(arch, dtype):

@@ -1,15 +1,32 @@
 """The Makefile's targets, and the environment that they set up."""
 
+import os
 import re
+import shutil
+import socket
 import sys
 import zipfile
+from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import build
 import environment
 from outside import copy_checkout, needs_module, needs_program, run, run_python
+
+PROJECT = build.read_config(build.ROOT, "pyproject.toml")
+GROUPS = """
+    [dependency-groups]
+    borrowed = []
+    harmless = ["harmless"]
+    greedy = ["greedy"]
+    absent = ["absent"]
+    at-odds = ["contested==99", "modest"]
+    demo = []
+    "triton-9.9" = ["triton==99"]
+"""
 
 
 def write_wheel(folder, name, *metadata):
@@ -24,36 +41,87 @@ def write_wheel(folder, name, *metadata):
         wheel.writestr(f"{info}/RECORD", "")
 
 
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """The Makefile and its tool, with the groups above and a wheel for each package."""
+    if version("pip") not in Requirement(environment.PIP_WITH_GROUPS).specifier:
+        pytest.skip(f"setting up without an index needs {environment.PIP_WITH_GROUPS}")
+    folder = tmp_path_factory.mktemp("project")
+    shutil.copytree(build.ROOT / "tools", folder / "tools")
+    shutil.copy(build.ROOT / "Makefile", folder)
+    (folder / "pyproject.toml").write_text(GROUPS)
+    for name in "torch", "triton", "harmless", "contested":
+        write_wheel(folder, name)
+    write_wheel(folder, "greedy", "Requires-Dist: torch>=99")
+    write_wheel(folder, "modest", "Requires-Dist: contested<99")
+    return folder
+
+
+def set_up(project, *groups, **variables):
+    command = sys.executable, "tools/environment.py", "venv", *groups
+    return run(*command, cwd=project, check=False, PIP_FIND_LINKS=project, **variables)
+
+
+def last_words(result):
+    assert result.returncode == 1
+    return result.stderr.splitlines()[-1]
+
+
+@needs_module("pip")
 @needs_module("ensurepip")
-def test_the_environment_borrows_torch_and_no_install_replaces_it(tmp_path):
-    write_wheel(tmp_path, "torch")
-    write_wheel(tmp_path, "harmless")
-    write_wheel(tmp_path, "greedy", "Requires-Dist: torch>=99")
-    script = f"""
-        import pathlib, subprocess, sys
-        sys.path.insert(0, {str(build.ROOT / "tools")!r})
-        import environment
+class TestSetUp:
+    def test_it_borrows_torch_and_no_install_replaces_it(self, project):
+        assert set_up(project, "harmless").returncode == 0
+        refusal = last_words(set_up(project, "greedy"))
 
-        folder = pathlib.Path("venv").resolve()
-        environment.create(folder, pinned=False)
-        environment.install(folder, ["harmless"])
-        environment.create(folder, pinned=False)
-        try:
-            environment.install(folder, ["greedy"])
-        except subprocess.CalledProcessError:
-            print("refused")
-    """
-    assert run_python(script, cwd=tmp_path, PIP_FIND_LINKS=tmp_path) == "refused"
+        assert f"conflicts with torch=={version('torch')}" in refusal and "PINNED=1" in refusal
+        python = environment.interpreter(project / "venv")
+        assert run_python("import harmless, torch; print(torch.__file__)", cwd=project, python=python) == torch.__file__
 
-    python = environment.interpreter(tmp_path / "venv")
-    assert run_python("import harmless, torch; print(torch.__file__)", cwd=tmp_path, python=python) == torch.__file__
+    @pytest.mark.parametrize(
+        "group, cause",
+        [("absent", "pip finds no absent"), ("at-odds", "Correct their groups"), ("misspelt", "misspelt")],
+    )
+    def test_the_last_line_of_a_failure_names_its_cause(self, project, group, cause):
+        assert cause in last_words(set_up(project, group))
+
+    def test_an_index_out_of_reach_is_not_blamed_on_a_package(self, project):
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            index = {"PIP_NO_INDEX": 0, "PIP_INDEX_URL": f"http://127.0.0.1:{deaf.getsockname()[1]}", "PIP_RETRIES": 1}
+            assert "can't reach its index" in last_words(set_up(project, "absent", no_proxy="127.0.0.1", **index))
+
+    @needs_program("make")
+    def test_another_triton_is_seen_only_when_it_is_asked_for(self, project):
+        (project / "examples").mkdir()
+        (project / "examples" / "demo.py").write_text(
+            "import importlib.util; print(importlib.util.find_spec('triton'))"
+        )
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+
+        def found(*options):
+            command = "make", "--silent", "demo", "VENV=venv", "PYTHON=", "PINNED=", *options
+            return run(*command, cwd=project, PATH=path, PIP_FIND_LINKS=project).stdout
+
+        assert str(project / "venv" / "triton-9.9" / "triton") in found("TRITON=9.9")
+        assert str(project / "venv" / "triton") not in found()
 
 
 def test_a_folder_of_the_users_is_never_cleared(tmp_path):
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(ValueError, match="did not put there"):
-        environment.create(tmp_path, pinned=True)
+    with pytest.raises(environment.SetupError, match="did not put there"):
+        environment.create(tmp_path, borrow=False)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_borrowed_torch_must_be_one_that_the_package_supports():
+    assert PROJECT["dependency-groups"]["borrowed"] == PROJECT["project"]["dependencies"]
+
+
+@needs_program("make")
+def test_a_given_python_refuses_another_triton():
+    result = run("make", "--dry-run", "test", "PYTHON=/given/python", "TRITON=3.9", cwd=build.ROOT, check=False)
+    assert result.returncode and "can't go with TRITON" in result.stderr
 
 
 @needs_program("make")
@@ -64,7 +132,7 @@ def test_a_target_sets_itself_up_unless_it_is_given_a_python(target):
 
     setup, first, *_ = commands("").splitlines()
     _, _, folder, *groups = setup.split()
-    assert setup.startswith("python3 tools/environment.py") and set(groups) <= environment.GROUPS.keys()
+    assert setup.startswith("python3 tools/environment.py") and set(groups) <= PROJECT["dependency-groups"].keys()
     assert f"{folder}/bin/python " in first
 
     given = commands("/given/python")

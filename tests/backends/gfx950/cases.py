@@ -47,5 +47,5 @@ def _untouched(size):
 
 # Registers and instruction counts change with the compiler, so tests of them hold for one version.
 pinned_triton = pytest.mark.skipif(
-    not triton.__version__.startswith("3.9."), reason="the figures hold for the pinned Triton, 3.9"
+    not triton.__version__.startswith("3.9."), reason="the figures hold for Triton 3.9: pass TRITON=3.9 to make"
 )
