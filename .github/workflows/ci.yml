@@ -18,6 +18,11 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1
         with:
           persist-credentials: false
+      - name: Make room for torch, four releases of Triton and vLLM
+        if: runner.environment == 'github-hosted'
+        run: |
+          sudo rm -rf /opt/hostedtoolcache /usr/local/.ghcup /usr/local/lib/android /usr/share/dotnet /usr/share/swift
+          df -h /
       - name: Put the runner's conda on PATH
         run: echo "$CONDA/condabin" >> "$GITHUB_PATH"
       - run: bash .ci/run

@@ -75,7 +75,8 @@ def test_a_job_frees_disk_space_before_it_installs_nix(name, workflows):
 
 
 def test_a_release_frees_the_space_that_the_tested_build_had(workflows):
-    ci, release = (list(filter(deletes, steps(workflows[name]))) for name in ("ci.yml", "release.yml"))
+    jobs = workflows["ci.yml"]["jobs"]["build"], workflows["release.yml"]["jobs"]["publish"]
+    ci, release = (list(filter(deletes, job["steps"])) for job in jobs)
     assert ci == release
 
 
