@@ -62,7 +62,7 @@ def test_the_writers_logits_before_and_after_a_save(name, quantize_input, tmp_pa
     again = load_quietly(built(tmp_path), tensors(tmp_path), quantize_input=quantize_input)
     for each in (model, again):
         assert error(each(expected["input_ids"]).logits, expected["logits"]) < 0.04
-    with pytest.warns(UserWarning, match=f"Pass quantize_input={quantize_input}"):
+    with pytest.warns(UserWarning, match=f"asks for quantize_input={quantize_input}, but"):
         mx.load_quantized(built(tmp_path), tensors(tmp_path), quantize_input=not quantize_input)
     with pytest.raises(RuntimeError, match="mismatch"):
         stock("AutoModelForCausalLM", tmp_path)
@@ -108,17 +108,17 @@ def test_what_would_give_garbage_is_refused(name, changes, message):
 @pytest.mark.parametrize(
     ("name", "changes", "quantize_input", "message"),
     [
-        ("llmcompressor-a16", {}, True, "are unquantised, but.*quantize_input=False"),
-        ("llmcompressor-w4a4", {}, False, "'even' rounding, but.*quantize_input=True"),
-        ("llmcompressor-w4a8", {}, False, "8-bit float"),
+        ("llmcompressor-a16", {}, True, "asks for quantize_input=False, but .* quantize_input=True"),
+        ("llmcompressor-w4a4", {}, False, "asks for quantize_input=True, but .* quantize_input=False"),
+        ("llmcompressor-w4a8", {}, False, "asks for quantize_input='fp8'"),
         ("llmcompressor-kv", {}, False, "kv_cache_scheme"),
         ("llmcompressor-a16", {f"{GROUP}/output_activations": {"num_bits": 8}}, False, "output_activations"),
         ("llmcompressor-a16", {"quant_method": "new"}, False, "unknown quant_method 'new'"),
-        ("autoround-w4a4", {}, True, "'floor' rounding, but"),
-        ("autoround-w4a4", {"act_data_type": "mx_fp_rceil"}, True, "'rceil' rounding, but"),
-        ("torchao-w4a4", {}, True, "'rceil' rounding, but"),
-        ("quark-w4fp8", {}, False, "fp8_e4m3"),
-        ("quark-a16", {"layer_quant_config": {"*.up_proj": QUARK_W4A4}}, True, "rounding or unquantised, but"),
+        ("autoround-w4a4", {}, True, "input_rounding='floor', but"),
+        ("autoround-w4a4", {"act_data_type": "mx_fp_rceil"}, True, "input_rounding='rceil', but"),
+        ("torchao-w4a4", {}, True, "input_rounding='rceil', but"),
+        ("quark-w4fp8", {}, False, "asks for quantize_input='fp8'"),
+        ("quark-a16", {"layer_quant_config": {"*.up_proj": QUARK_W4A4}}, True, "asks for quantize_input=False"),
     ],
 )
 def test_what_would_differ_is_warned_of(name, changes, quantize_input, message):

@@ -140,13 +140,17 @@ DAMAGED = {
     "both down.weight and down.weight_packed": {"down.weight_packed": zeros(64, N // 2)},
 }
 MISFITS = {
-    r"down.weight has shape \(32, 64\).*expected \(64, 128\)": {
+    r"down.weight has shape \(32, 128\).*expected \(64, 128\)": {
         "down.weight": zeros(32, N // 2),
         "down.weight_scale": zeros(32, N // 32),
     },
-    "side.weight, but the model has no layer": {"side.weight": zeros(8, 16), "side.weight_scale": zeros(8, 1)},
+    "side.weight, for which the model has no place": {"side.weight": zeros(8, 16), "side.weight_scale": zeros(8, 1)},
     r"norm.bias has shape \(3,\)": {"norm.bias": torch.zeros(3)},
     "norm.bias is torch.float8_e4m3fn": {"norm.bias": zeros(N, dtype=E4M3)},
+    "both down.weight and down.weight_packed": {
+        "down.weight": torch.zeros(64, N),
+        "down.weight_packed": zeros(64, N // 2),
+    },
     "lacks norm.bias": {"norm.bias": None},
     "lacks down.weight": {"down.weight": None, "down.weight_scale": None},
     "has down.bias, for which": {"down.bias": torch.zeros(64)},
@@ -154,7 +158,7 @@ MISFITS = {
     "down.k_scale, for which.*a quantised KV cache": {"down.k_scale": torch.ones(())},
     "down.input_scale, for which.*a static scale": {"down.input_scale": torch.ones(())},
     "down.input_rotation holds other values than 1 and -1": {"down.input_rotation": zeros(32, 32, dtype=torch.int8)},
-    "has no layer 'a.experts.0.up'": {
+    "a.experts.0.up.weight, for which": {
         "a.experts.0.up.weight": zeros(8, 16),
         "a.experts.0.up.weight_scale": zeros(8, 1),
     },

@@ -99,6 +99,11 @@ def test_an_adapter_for_packed_experts_is_refused(family, targets, activation, t
         assert list(model.modules()) == modules
 
 
+def test_a_packed_linear_weight_is_refused_as_a_parameter():
+    with pytest.raises(ValueError, match="targets model.layers.0.mlp.up_proj.weight, which is packed"):
+        with_adapters(mx.quantize_model(llama()), target_parameters=["up_proj.weight"])
+
+
 @pytest.mark.parametrize(("family", "targets"), [("gpt_oss", "all-linear"), ("qwen3_moe", ["q_proj", "gate"])])
 def test_an_adapter_beside_packed_experts_is_as_on_the_float_model(family, targets):
     peft = library("peft")

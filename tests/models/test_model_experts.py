@@ -170,7 +170,7 @@ def test_experts_whose_inputs_are_rotated():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"0.1.up_proj.weight": None, "0.1.up_proj.weight_scale": None}, "lacks the weight of 0.1.up_proj"),
+        ({"0.1.up_proj.weight": None, "0.1.up_proj.weight_scale": None}, "lacks 0.1.up_proj.weight"),
         ({"0.3.down_proj.bias": None}, "lacks 0.3.down_proj.bias"),
         ({"0.3.down_proj.bias": torch.zeros(1)}, r"0.3.down_proj.bias has shape \(1,\)"),
         ({"0.4.down_proj.weight": torch.zeros(H, I)}, "0.4.down_proj.weight, for which the model has no place"),

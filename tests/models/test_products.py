@@ -149,7 +149,7 @@ def test_a_rotated_model_is_saved_and_loaded(choice, tmp_path):
     again = load_quietly(built(tmp_path), tensors(tmp_path), **choice)
     assert torch.equal(again(tokens).logits, model(tokens).logits)
     hint = ", ".join(f"{name}={value!r}" for name, value in ({"quantize_input": False} | choice).items())
-    with pytest.warns(UserWarning, match=f"Pass {hint}$"):
+    with pytest.warns(UserWarning, match=f"asks for {hint}, but"):
         mx.load_quantized(built(tmp_path), tensors(tmp_path), quantize_input=True)
 
     # Loading into packed layers takes each rotation away, or brings it, with the weights that it belongs to.

@@ -9,7 +9,7 @@ import torch
 
 from ..formats.mxfp4 import BLOCK
 from ..spec.checks import FP8
-from .writers import REGEX
+from .targets import REGEX
 
 _FORMAT = "mxfp4-pack-quantized"
 _FLOAT = {"type": "float", "symmetric": True}

@@ -5,12 +5,18 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ..nn.packed import Product
-from . import writers
+from ..spec.checks import FP8
+from . import read
+from .findings import UNQUANTISED, Remark, Rotation, Scheme
 from .targets import LINEAR, PACKED, Targets
-from .writers import Remark, Rotation, Scheme
 
 SUBJECT = "the quantization_config"
 _WAY_OUT = "To run it all the same, with other results than its writer's, choose a quantize_input"
+_SMALL_FLOATS = re.compile(r"[68]-bit (float|(mx_)?fp)|(fp|float)[68]")  # as the writers name them. W4A8 serves all
+
+
+def _product_for(inputs: Product | str) -> Product | str:
+    return Product(quantize_input=FP8, input_rounding="even") if _SMALL_FLOATS.match(str(inputs)) else inputs
 
 
 class Recipe:
@@ -21,62 +27,47 @@ class Recipe:
     """
 
     def __init__(self, configs: Iterable[Any], chosen: Product | None) -> None:
-        findings = [finding for config in configs for finding in writers.read(config)]
+        findings = [finding for config in configs for finding in read(config)]
         self.rotations = [each for each in findings if type(each) is Rotation]
         self._rotated = Targets((target, rule) for rule in self.rotations for target in rule.targets)
-        self._schemes = [each for each in findings if type(each) is Scheme]
-        self._by_target = Targets((scheme.target, scheme) for scheme in self._schemes)
-        self._remarks = list(dict.fromkeys(each for each in findings if type(each) is Remark))
-        self._chosen, self._wanted = chosen, set[str]()
-        if steps := self._said("step"):
+        self._schemes = Targets((each.target, each) for each in findings if type(each) is Scheme)
+        remarks = dict.fromkeys(each for each in findings if type(each) is Remark)
+        said = {field: [text for each in remarks if (text := getattr(each, field))] for field in Remark._fields}
+        if said["step"]:
             raise ValueError(
-                f"{SUBJECT} names {' and '.join(steps)}, which these layers don't apply; expected a checkpoint that "
-                "needs only its weights, and perhaps a rotation of their inputs"
+                f"{SUBJECT} names {' and '.join(said['step'])}, which these layers don't apply; expected a checkpoint "
+                "that needs only its weights, and perhaps a rotation of their inputs"
             )
-        if defects := self._said("defect"):
-            raise ValueError(f"{SUBJECT} {defects[0]}")
-        if chosen is None and (omissions := self._said("omission")):
-            raise ValueError(f"{SUBJECT} {omissions[0]}. {_WAY_OUT}")
-
-    def _said(self, field: str) -> list[str]:
-        return list(dict.fromkeys(text for remark in self._remarks if (text := getattr(remark, field))))
+        if faults := said["defect"] + [f"{text}. {_WAY_OUT}" for text in said["omission"] if not chosen]:
+            raise ValueError(f"{SUBJECT} {faults[0]}")
+        self._chosen, self._spare = chosen, said["spare"]
+        self.notes = dict.fromkeys(f"{SUBJECT} {text}" for text in said["omission"] + said["caveat"])
 
     def rotations_of(self, names: Collection[str]) -> list[Rotation]:
-        return [rule for rule in dict.fromkeys(self._rotated.find(names)) if not rule.ignore.find(names)]
+        return [rule for rule in self._rotated.find(names) if not rule.ignore.find(names)]
 
     def is_spare(self, key: str) -> bool:
-        return any(re.search(pattern, key) for pattern in self._said("spare"))
+        return any(re.search(pattern, key) for pattern in self._spare)
 
     def product(self, name: str, parts: Iterable[Collection[str]]) -> Product:
         """For the MXFP4 layer `name`, from the names of each matrix that the checkpoint has for it."""
-        found = [next(iter(self._by_target.find(names)), None) for names in parts]
+        found = [next(iter(self._schemes.find(names)), None) for names in parts]
         if foreign := [scheme.foreign for scheme in found if scheme and scheme.foreign]:
             raise ValueError(f"{SUBJECT} says that the weights of {name} are {foreign[0]}; expected MXFP4")
-        wanted = {scheme.inputs for scheme in found if scheme}
-        self._wanted |= wanted
+        wanted = dict.fromkeys(_product_for(scheme.inputs) for scheme in found if scheme)
         if self._chosen:
+            differ = f"but the layers get {self._chosen}, so results will differ from its writer's"
+            self.notes |= {f"{SUBJECT} asks for {other}, {differ}": None for other in wanted if other != self._chosen}
             return self._chosen
-        if self._schemes and None in found:
+        if self._schemes.entries and None in found:
             raise ValueError(f"{SUBJECT} has no entry for {name}, whose weights are MXFP4. {_WAY_OUT}")
-        first, *others = set(map(writers.product_for, wanted or [writers.UNQUANTISED]))
-        if first is None or others:
+        first, *others = wanted or [UNQUANTISED]
+        if isinstance(first, str) or others:
             raise ValueError(
-                f"{SUBJECT} has activations for {name} that are {' and '.join(sorted(wanted))}; expected just one of "
+                f"{SUBJECT} has activations for {name} that are {' and '.join(map(str, wanted))}; expected just one of "
                 f"unquantised ones, MXFP4, and 6-bit or 8-bit floats. {_WAY_OUT}"
             )
-        return first
-
-    def notes(self) -> list[str]:
-        """Warnings, once `product` has seen every layer."""
-        notes = [f"{SUBJECT} {text}" for text in (*self._said("omission"), *self._said("caveat"))]
-        if self._chosen and (matching := set(map(writers.product_for, self._wanted))) - {self._chosen}:
-            only = matching.pop() if len(matching) == 1 else None
-            notes.append(
-                f"{SUBJECT} has activations that are {' or '.join(sorted(self._wanted))}, but here they are "
-                f"{writers.INPUTS[self._chosen]}, so results will differ from its writer's"
-                + (f". Pass {only}" if only else "")
-            )
-        return notes
+        return Product.checked(*first)
 
 
 def read_config(
@@ -89,6 +80,6 @@ def read_config(
     """
     recipe = Recipe([quantization_config], None if quantize_input is None else Product.checked(quantize_input, "even"))
     names = [layer, LINEAR, PACKED]
-    if rotations := [each.label for each in recipe.rotations if not each.targets or each in recipe.rotations_of(names)]:
-        raise ValueError(f"{SUBJECT} names {rotations[0]} for {layer or 'its layers'}")
+    if rotations := recipe.rotations_of(names) + [rule for rule in recipe.rotations if not rule.targets]:
+        raise ValueError(f"{SUBJECT} names {rotations[0].label} for {layer or 'its layers'}")
     return recipe.product(layer, [names])._asdict()

@@ -1,7 +1,7 @@
 """Recognises MXFP4 weights among a checkpoint's tensors. The caller's own library opens the file."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from ..formats.mxfp4 import BLOCK_BYTES, Pair
 from ..formats.sizes import cdiv
 from ..spec import checks
 
+Tensors = dict[str, Any]
 # The suffix of a weight's data, and those that its scales may have.
 _SUFFIXES = {
     "._weight_qdata": ("._weight_scale",),  # torchao
@@ -41,38 +42,35 @@ class Packed(NamedTuple):
     data: torch.Tensor
     scales: torch.Tensor
 
-
-class Contents(NamedTuple):
-    weights: dict[str, Packed]
-    foreign: list[str]  # for each weight in another quantised format, a message that names it
-
-
-def _key(name: str, suffix: str) -> str:
-    return name + suffix if name else suffix.removeprefix(".")
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.data.shape[:-1], 2 * self.data.shape[-1]
 
 
-def _cut(key: str, suffix: str) -> str | None:
-    return "" if key == _key("", suffix) else key.removesuffix(suffix) if key.endswith(suffix) else None
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
 
 
-def tensors_of(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def _with_suffix(key: str, old: str, new: str) -> str | None:
+    """None if the key lacks the old one. A lone layer's keys have no name, and so no dot, before their suffix."""
+    return (f".{key}".removesuffix(old) + new)[1:] if f".{key}".endswith(old) else None
+
+
+def tensors_of(state_dict: Mapping[str, Any]) -> Tensors:
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             f"state_dict is {type(state_dict).__name__}; expected a mapping from names to tensors, such as "
             "safetensors.torch.load_file or model.state_dict returns"
         )
-    tensors = {}
-    for key, value in state_dict.items():
-        if not isinstance(key, str):
-            raise TypeError(f"state_dict has the key {key!r}; expected strings")
-        if key.endswith("_extra_state"):
-            continue
+    if others := [key for key in state_dict if not isinstance(key, str)]:
+        raise TypeError(f"state_dict has the key {others[0]!r}; expected strings")
+    tensors = {key: value for key, value in state_dict.items() if not key.endswith("_extra_state")}
+    for key, value in tensors.items():
         checks.tensor(key, value)
         if hasattr(value, "qdata"):
             raise TypeError(
                 f"{key} is torchao's {type(value).__name__}; expected plain tensors: call flatten_tensor_state_dict"
             )
-        tensors[key] = value
     return tensors
 
 
@@ -113,62 +111,44 @@ def _as_plain(data_key: str, scales_key: str, data: torch.Tensor, scales: torch.
     expected = (*data.shape[:-1], data.shape[-1] // BLOCK_BYTES)
     if data_key.endswith("_qdata") and scales.shape != expected:
         scales = _unswizzled(scales, expected)
-    try:
-        checks.plain_scales(scales_key, scales.shape, expected)
-    except ValueError as error:
-        raise ValueError(f"{error}. {data_key} has shape {tuple(data.shape)}") from None
-    return Packed(data_key, scales_key, data, scales)
+    checks.plain_scales(f"beside {data_key} of shape {tuple(data.shape)}, {scales_key}", scales.shape, expected)
+    return Packed(data_key=data_key, scales_key=scales_key, data=data, scales=scales)
 
 
-def _candidates(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, str, list[str]]]:
-    """The name, the key and the possible keys of the scales, for each tensor that may hold quantised weights."""
-    for key, tensor in tensors.items():
-        for suffix, scale_suffixes in _SUFFIXES.items():
-            if (name := _cut(key, suffix)) is not None:
-                scale_keys = [_key(name, other) for other in scale_suffixes]
-                narrow = tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool
-                if narrow or (not tensor.is_floating_point() and any(other in tensors for other in scale_keys)):
-                    yield name, key, scale_keys
-                break
+def _weight(tensors: Tensors, key: str, suffix: str) -> Packed | str | None:
+    """What a tensor holds: MXFP4, another quantised format, which is then named, or no quantised weight."""
+    data, scale_keys = tensors[key], [_with_suffix(key, suffix, other) or "" for other in _SUFFIXES[suffix]]
+    present = [other for other in scale_keys if other in tensors]
+    if (data.dtype.itemsize > 1 or data.dtype == torch.bool) and (data.is_floating_point() or not present):
+        return None
+    flat = data.flatten(-2) if suffix == "_blocks" and data.dim() > 2 else data
+    signs = (label for other, label in _FOREIGN_SUFFIXES.items() if _with_suffix(key, suffix, other) in tensors)
+    if looks := _other_format(flat, tensors[present[0]] if present else None) or next(signs, None):
+        return f"{key} ({data.dtype}, shape {tuple(data.shape)}) looks like {looks}; expected MXFP4"
+    if not present:
+        raise ValueError(f"{key} has no scales; expected {' or '.join(scale_keys)} too. Is a shard missing?")
+    if len(present) > 1:
+        raise ValueError(f"state_dict has both {' and '.join(present)}; expected one")
+    if suffix == "_blocks" and (flat is data or data.shape[-1] != BLOCK_BYTES):
+        raise ValueError(f"{key} has shape {tuple(data.shape)}; expected (E, N, K/32, {BLOCK_BYTES})")
+    return _as_plain(key, present[0], flat, tensors[present[0]])
 
 
-def scan(state_dict: Mapping[str, Any]) -> Contents:
-    """Raises where a weight looks like MXFP4 but can't be read."""
-    tensors = tensors_of(state_dict)
-    found, claimed = Contents({}, []), set()
-    for name, key, scale_keys in _candidates(tensors):
-        data = tensors[key]
-        claimed.update(scale_keys)
-        present = [other for other in scale_keys if other in tensors]
-        scales = tensors[present[0]] if present else None
-        in_blocks = key.endswith("_blocks") and data.dim() > 2
-        flat = data.flatten(-2) if in_blocks else data
-        signs = [label for suffix, label in _FOREIGN_SUFFIXES.items() if _key(name, suffix) in tensors]
-        if looks := _other_format(flat, scales) or next(iter(signs), None):
-            found.foreign.append(f"{key} ({data.dtype}, shape {tuple(data.shape)}) looks like {looks}; expected MXFP4")
-            continue
-        if scales is None:
-            raise ValueError(f"{key} has no scales; expected {' or '.join(scale_keys)} too. Is a shard missing?")
-        if len(present) > 1 or name in found.weights:
-            twice = present if len(present) > 1 else (found.weights[name].data_key, key)
-            raise ValueError(f"state_dict has both {' and '.join(twice)}; expected one")
-        if key.endswith("_blocks") and (not in_blocks or data.shape[-1] != BLOCK_BYTES):
-            raise ValueError(f"{key} has shape {tuple(data.shape)}; expected (E, N, K/32, {BLOCK_BYTES})")
-        if key.endswith("_proj_qdata"):
-            name = f"{name}_proj".replace("._", ".")
-        found.weights[name] = _as_plain(key, present[0], flat, scales)
-
-    for key, tensor in tensors.items():
-        if tensor.dtype in checks.SCALES and key not in claimed:
-            partners = [
-                _key(stem, suffix)
-                for suffix, scale_suffixes in _SUFFIXES.items()
-                for other in scale_suffixes
-                if (stem := _cut(key, other)) is not None
-            ]
-            if partners and not any(partner in tensors for partner in partners):
-                raise ValueError(f"{key} has no data; expected {' or '.join(partners)} too. Is a shard missing?")
-    return found
+def scan(tensors: Tensors) -> tuple[dict[str, Packed], list[str]]:
+    """The MXFP4 weights by name, and a message for each in another format. Raises where one is damaged."""
+    weights, foreign = dict[str, Packed](), []
+    for key, suffix in ((key, suffix) for key in tensors for suffix in _SUFFIXES if f".{key}".endswith(suffix)):
+        stem = f".{key}".removesuffix(suffix)
+        name = (f"{stem}_proj".replace("._", ".") if suffix == "_proj_qdata" else stem)[1:]
+        if isinstance(found := _weight(tensors, key, suffix), str):
+            foreign.append(found)
+        elif found and weights.setdefault(name, found) is not found:
+            raise ValueError(f"state_dict has both {weights[name].data_key} and {key}; expected one")
+    for key in (key for key, tensor in tensors.items() if tensor.dtype in checks.SCALES):
+        partners = [each for new, olds in _SUFFIXES.items() for old in olds if (each := _with_suffix(key, old, new))]
+        if partners and not any(partner in tensors for partner in partners):
+            raise ValueError(f"{key} has no data; expected {' or '.join(partners)} too. Is a shard missing?")
+    return weights, foreign
 
 
 def read_weights(state_dict: Mapping[str, Any]) -> dict[str, Pair]:
@@ -178,7 +158,7 @@ def read_weights(state_dict: Mapping[str, Any]) -> dict[str, Pair]:
     compressed-tensors, auto-round, torchao, gpt-oss and DeepSeek-V4 write. Floats and other formats (NVFP4, FP8, INT4)
     are left out. An MXFP4 weight with no scales or a wrong shape is a ValueError.
     """
-    return {name: (weight.data, weight.scales) for name, weight in scan(state_dict).weights.items()}
+    return {name: (weight.data, weight.scales) for name, weight in scan(tensors_of(state_dict))[0].items()}
 
 
 def from_gguf_blocks(blocks: torch.Tensor) -> Pair:

@@ -2,22 +2,18 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import TypeVar
 
 import torch
-from torch import nn
 
+from ..checkpoints.rotations import hadamard, rotate
 from ..formats.mxfp4 import ROUNDING_CARRY, Pair
 from ..nn.packed import PackedModule, Product
 from ..ops.quantize import quantize
 from ..spec import checks
-from . import answers, record
-from .replace import Layer, find_layers, pack_layer, replace_layer
-from .rotations import hadamard, rotate
+from .replace import Layer, Model, find_layers, finish, pack_layer, replace_layer
 from .skipping import skipped
 
-Model = TypeVar("Model", bound=nn.Module)
-_ROTATED_AT_ONCE = 1 << 22  # weights
+_COPIED_AT_ONCE = 1 << 22  # weights
 
 
 def _check_side(side: object) -> None:
@@ -27,46 +23,18 @@ def _check_side(side: object) -> None:
         raise ValueError(f"rotation is {side}; expected a power of two, such as 32")
 
 
-def _quantize(weight: torch.Tensor, rounding: str) -> Pair:
-    """A transposed stack is no matrix, and `quantize` would copy it whole to make it one."""
-    if weight.dim() == 2 or weight.is_contiguous():
+def _quantize(weight: torch.Tensor, rotation: torch.Tensor | None, rounding: str) -> Pair:
+    """With a rotation R that is W R, so that (x R)(W R).T is x W.T. What must be copied first is taken in parts."""
+    if rotation is None and weight.is_contiguous():
         return quantize(weight, rounding=rounding)
-    data, scales = zip(*(quantize(matrix, rounding=rounding) for matrix in weight), strict=True)
-    return torch.stack(data), torch.stack(scales)
-
-
-def _quantize_rotated(weight: torch.Tensor, rotation: torch.Tensor, rounding: str) -> Pair:
-    """W R, so that (x R)(W R).T is x W.T."""
-    chunks = weight.split(max(_ROTATED_AT_ONCE // max(weight.shape[1], 1), 1))
-    parts = [quantize(rotate(rows, rotation).float(), rounding=rounding) for rows in chunks]
-    data, scales = zip(*parts, strict=True)
+    parts = weight.split(max(_COPIED_AT_ONCE // max(weight.shape[1:].numel(), 1), 1))
+    floats = (part if rotation is None else rotate(part, rotation).float() for part in parts)
+    data, scales = zip(*(quantize(part, rounding=rounding) for part in floats), strict=True)
     return torch.cat(data), torch.cat(scales)
-
-
-def _to_pack(layers: list[Layer], kept: set[nn.Module], product: Product, rounds_anew: bool) -> list[Layer]:
-    """Raises where the caller's choices would reach no layer."""
-    packed = [layer for layer in layers if layer.module not in kept and isinstance(layer.module, PackedModule)]
-    floats = [layer for layer in layers if layer.module not in kept and not isinstance(layer.module, PackedModule)]
-    unmet = [layer for layer in packed if rounds_anew or (product.quantize_input and layer.module._product != product)]
-    if unmet and all(layer.obstacle for layer in floats):
-        raise ValueError(
-            f"{unmet[0].names[0]} is MXFP4 already, and no layer is left to take quantize_input, rounding or rotation; "
-            "expected a float model. load_quantized gives packed layers another product"
-        )
-    return floats
 
 
 def _takes_rotation(layer: Layer, side: int) -> bool:
     return not layer.is_stack and layer.shape("weight")[-1] % side == 0
-
-
-def _pack(layer: Layer, product: Product, rounding: str, side: int | None) -> PackedModule:
-    weights = [layer.float_weight(matrix) for matrix in layer.matrices]
-    if side is None or not _takes_rotation(layer, side):
-        pairs = [_quantize(weight, rounding) for weight in weights]
-        return pack_layer(layer, pairs, product, [None] * len(pairs))
-    rotation = hadamard(side).to(weights[0].device)
-    return pack_layer(layer, [_quantize_rotated(weights[0], rotation, rounding)], product, [rotation])
 
 
 def quantize_model(
@@ -90,19 +58,25 @@ def quantize_model(
         _check_side(rotation)
     checks.choice("rounding", rounding, ROUNDING_CARRY)
     layers = find_layers(model)
-    layers = _to_pack(layers, skipped(model, layers, skip), product, rounding != "even" or rotation is not None)
+    kept = skipped(model, layers, skip)
+    done = [layer for layer in layers if layer.module not in kept and isinstance(layer.module, PackedModule)]
+    layers = [layer for layer in layers if layer.module not in kept and not isinstance(layer.module, PackedModule)]
     for layer in layers:
         if layer.obstacle:
             warnings.warn(f"{layer.names[0]} is left unquantised: {layer.obstacle}", stacklevel=2)
         elif rotation and not _takes_rotation(layer, rotation):
             reason = f"only a linear layer whose K is a multiple of {rotation} takes one"
             warnings.warn(f"{layer.names[0]} is quantised without a rotation: {reason}", stacklevel=2)
-    changes = any(not layer.obstacle for layer in layers)
+    changed = bool(layers := [layer for layer in layers if not layer.obstacle])
+    other_product = quantize_input and any(layer.module._product != product for layer in done)
+    if done and not changed and (other_product or rounding != "even" or rotation):
+        raise ValueError(
+            f"{done[0].names[0]} is MXFP4 already, and no layer is left to take quantize_input, rounding or rotation; "
+            "expected a float model. load_quantized gives packed layers another product"
+        )
     while layers:
         layer = layers.pop(0)  # so that each float weight is freed as soon as it is replaced
-        if not layer.obstacle:
-            replace_layer(model, layer, _pack(layer, product, rounding, rotation))
-    if changes:
-        record.write(model, loaded=False)
-    answers.attach(model)
-    return model
+        turn = hadamard(rotation) if rotation and _takes_rotation(layer, rotation) else None
+        pairs = [_quantize(layer.float_weight(matrix), turn, rounding) for matrix in layer.matrices]
+        replace_layer(model, layer, pack_layer(layer, pairs, product, [turn] * len(pairs)))
+    return finish(model, changed=changed, loaded=False)

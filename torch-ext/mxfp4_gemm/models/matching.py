@@ -1,111 +1,127 @@
 """Matches a checkpoint's weights, rotations and products to a model's layers. It changes neither."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..checkpoints.recipe import Recipe
+from ..checkpoints.rotations import StoredRotations, rotate
 from ..checkpoints.targets import LINEAR, PACKED
-from ..checkpoints.tensors import Packed
+from ..checkpoints.tensors import Packed, Tensors, join
 from ..nn.packed import PackedModule, Product
 from ..ops.quantize import dequantize
 from ..spec import checks
 from . import record
-from .floats import Tensors
-from .replace import Layer, join
-from .rotations import StoredRotations, rotate
-from .sources import Piece, Source, Sources, check_shape
+from .replace import Layer
+
+# For each stack, the ways to store one expert's share of it.
+_PARTS = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("fc1", "fc3"), ("gate_up_proj",)),
+    "up_proj": (("up_proj",), ("w3",), ("fc3",)),
+    "down_proj": (("down_proj",), ("w2",), ("fc2",)),
+}
 
 
-class Job(NamedTuple):
-    """A layer to pack, with what the checkpoint has for each of its matrices."""
+def float_dtype(like: Tensor) -> torch.dtype:
+    return like.dtype if like.dtype in checks.FLOATS else torch.float32
 
-    layer: Layer
-    sources: list[Source]
-    rotations: list[torch.Tensor | None]
-    product: Product
+
+class Source(NamedTuple):
+    """One of a layer's weights. Experts come stacked, or one by one."""
+
+    pieces: dict[str, Any]  # `Packed` or floats, (..., N, K), by their keys
+    parts: int  # of each expert, whose pieces follow each other. 0 where one piece is the whole
+    interleaved: bool  # the parts' rows alternate
+    rotation: Tensor | None
+
+    def join(self, tensors: Iterable[Tensor], device: torch.device | None = None) -> Tensor:
+        """A new tensor from one for each piece, such as its data or its bias."""
+        whole = torch.stack([each.detach().to(device) for each in tensors]).unflatten(0, (-1, self.parts or 1))
+        return (whole.transpose(1, 2) if self.interleaved else whole).flatten(1, 2) if self.parts else whole[0, 0]
 
 
 class Matching:
-    """Gives each layer its tensors. `jobs` are those to pack, `expanded` the weights of those that stay float."""
+    """Gives each layer its tensors, out of `left`, which has each MXFP4 weight under the key that floats would have.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        given: Tensors,
-        stored_keys: Mapping[str, str],
-        weights: dict[str, Packed],
-        recipe: Recipe,
-    ) -> None:
-        self._given, self._stored_keys, self._recipe = given, stored_keys, recipe
-        self._sources, self._rotations = Sources(given, weights), StoredRotations(recipe, given)
-        self._model, self._roots = model, record.roots(model)
-        self.jobs: list[Job] = []
-        self.expanded: Tensors = {}
-        self.notes: list[str] = []
+    `packed` are the layers to pack, and `expanded` says why each other MXFP4 weight is floats in `left`.
+    """
 
-    def _names(self, layer: Layer, piece: Piece) -> list[str]:
+    def __init__(self, model: nn.Module, left: Tensors, stored_keys: dict[str, str], recipe: Recipe) -> None:
+        self.left, self._stored_keys, self._recipe, self._roots = left, stored_keys, recipe, record.roots(model)
+        self.rotations = StoredRotations(recipe, dict(left))
+        self.packed: list[tuple[Layer, list[Source], Product]] = []
+        self.expanded: dict[str, str] = {}
+
+    def _names(self, layer: Layer, key: str, piece: Any) -> list[str]:
         """All that a config may call a piece by."""
-        packed = piece.weight if isinstance(piece.weight, Packed) else None
-        key = packed.data_key if packed else join(piece.name, "weight")
-        stored = self._stored_keys.get(key, key).removesuffix(key.removeprefix(piece.name))
-        kinds = [LINEAR, type(layer.module).__name__] + [PACKED] * bool(packed)
-        names = [piece.name, stored, *layer.names]
-        return [*names, *(name.removeprefix(f"{root}.") for root in self._roots if root for name in names), *kinds]
+        name, key = key.removesuffix(".weight"), piece.data_key if isinstance(piece, Packed) else key
+        names = [name, self._stored_keys[key].removesuffix(key.removeprefix(name)), *layer.names]
+        kinds = [LINEAR, type(layer.module).__name__] + [PACKED] * isinstance(piece, Packed)
+        return [*names, *(each.removeprefix(f"{root}.") for root in self._roots if root for each in names), *kinds]
 
-    def _rotation(self, layer: Layer, source: Source) -> torch.Tensor | None:
-        first, *others = (
-            self._rotations.of(piece.name, self._names(layer, piece), source.shape[-1]) for piece in source.pieces
+    def _take(self, key: str, shape: tuple[int, ...]) -> Any:
+        if key not in self.left:
+            raise ValueError(f"state_dict lacks {key}. Is a shard missing?")
+        checks.exact_shape(
+            getattr(self.left[key], "data_key", key), self.left[key], shape, " elements, as in the model"
         )
-        for piece, other in zip(source.pieces[1:], others, strict=True):
-            if other is not first and (first is None or other is None or not torch.equal(first, other)):
-                raise ValueError(f"{piece.name} and {source.pieces[0].name} have different rotations; expected one")
-        return first
+        return self.left.pop(key)
 
-    def _keep_float(self, layer: Layer, matrix: str, source: Source | None, obstacle: str) -> None:
+    def _one_by_one(self, layer: Layer, name: str, matrix: str) -> list[str]:
+        """The keys of each expert's parts, if the checkpoint has any. Older llm-compressor wraps their list."""
+        ways = ((stem, parts) for stem in (name, f"{name}.experts") for parts in _PARTS.get(matrix, ()))
+        experts = range(layer.shape(matrix)[0])
+        keys = ([f"{stem}.{expert}.{part}.weight" for expert in experts for part in parts] for stem, parts in ways)
+        return next((each for each in keys if any(key in self.left for key in each)), [])
+
+    def _source(self, layer: Layer, name: str, matrix: str) -> Source:
+        whole, shape = join(name, matrix), layer.shape(matrix)
+        keys = [] if whole in self.left else self._one_by_one(layer, name, matrix)
+        if parts := len(keys) and len(keys) // shape[0]:
+            pieces = {key: self._take(key, (shape[1] // parts, shape[2])) for key in keys}
+        elif layer.transposed and isinstance(self.left.get(whole), Tensor):
+            pieces = {whole: self._take(whole, (*shape[:-2], shape[-1], shape[-2])).mT}
+        else:
+            pieces = {whole: self._take(whole, shape)} if whole in self.left else {}
+        stems = [key.removesuffix(".weight") for key in pieces]
+        found = [
+            self.rotations.of(stem, self._names(layer, *item), shape[-1])
+            for stem, item in zip(stems, pieces.items(), strict=True)
+        ]
+        for stem, each in zip(stems, found, strict=True):
+            if each is not found[0] and (each is None or found[0] is None or not torch.equal(each, found[0])):
+                raise ValueError(f"{stem} and {stems[0]} have different rotations; expected one")
+        source = Source(pieces=pieces, parts=parts, interleaved=layer.interleaved, rotation=next(iter(found), None))
+        if layer.is_stack and any(f"{stem}.bias" in self.left for stem in stems):
+            biases = (self._take(f"{stem}.bias", (shape[1] // parts,) if parts else shape[:2]) for stem in stems)
+            self.left[f"{whole}_bias"] = source.join(biases)
+        return source
+
+    def _keep_float(self, layer: Layer, name: str, matrix: str, source: Source) -> None:
         """A rotation R goes into the weights, as (x R) W.T is x (W R.T).T."""
-        key, dtype = join(layer.names[0], matrix), _float_dtype(getattr(layer.module, matrix))
-        if not source:  # the checkpoint may have it just as the model does
-            stored = self._sources.others.get(key)
-            if stored is None or stored.shape != getattr(layer.module, matrix).shape:
-                return
-            piece = Piece(name=key.removesuffix(".weight"), weight=stored.mT if layer.transposed else stored)
-            source = Source(pieces=[piece], shape=layer.shape(matrix))
-        rotation = self._rotation(layer, source)
-        if source.packed:
-            self.notes.append(f"{key.removesuffix('.weight')} is left unquantised: {obstacle}")
-        if source.packed or source.parts or rotation is not None:
-            values = source.floats(dtype) if rotation is None else rotate(source.floats(dtype), rotation.T).to(dtype)
-            (self.expanded if source.packed else self._sources.others)[key] = values.mT if layer.transposed else values
+        dtype, pieces = float_dtype(getattr(layer.module, matrix)), source.pieces.values()
+        if any(isinstance(piece, Packed) for piece in pieces):
+            self.expanded[join(name, matrix)] = layer.obstacle or "only some of its weights are MXFP4"
+        floats = [dequantize(each.data, each.scales, dtype) if isinstance(each, Packed) else each for each in pieces]
+        values = source.join(floats) if source.parts else floats[0]
+        if source.rotation is not None:
+            values = rotate(values, source.rotation.T).to(dtype)
+        self.left[join(name, matrix)] = values.mT if layer.transposed else values
 
     def add(self, layer: Layer) -> None:
-        found = [self._sources.take(layer, matrix) for matrix in layer.matrices]
-        whole = [source for source in found if source and len(source.packed) == len(source.pieces)]
-        if len(whole) == len(found) and not layer.obstacle:
-            names = (self._names(layer, piece) for source in whole for piece in source.pieces)
-            product, rotations = self._recipe.product(layer.names[0], names), [self._rotation(layer, s) for s in whole]
-            self.jobs.append(Job(layer=layer, sources=whole, rotations=rotations, product=product))
+        """A module that has several names may have its weights under any of them."""
+        every = {(name, matrix): self._source(layer, name, matrix) for matrix in layer.matrices for name in layer.names}
+        found = {place: source for place, source in every.items() if source.pieces}
+        by_matrix = {matrix: source for (_, matrix), source in found.items()}
+        pieces = [item for source in found.values() for item in source.pieces.items()]
+        is_whole = len(by_matrix) == len(layer.matrices) and all(isinstance(piece, Packed) for _, piece in pieces)
+        if is_whole and not layer.obstacle:
+            product = self._recipe.product(layer.names[0], (self._names(layer, *item) for item in pieces))
+            self.packed.append((layer, list(by_matrix.values()), product))
         elif isinstance(layer.module, PackedModule):
             raise ValueError(f"state_dict lacks MXFP4 weights for {layer.names[0]}, which the model has quantised")
         else:
-            for matrix, source in zip(layer.matrices, found, strict=True):
-                self._keep_float(layer, matrix, source, layer.obstacle or "only some of its weights are MXFP4")
-
-    def rest(self) -> Tensors:
-        """The tensors that are still to be placed, once the MXFP4 ones that are no layer's have been expanded."""
-        self._rotations.check_all_used()
-        parameters = dict(self._model.named_parameters(remove_duplicate=False))
-        for name, weight in self._sources.weights.items():
-            key = name if name in parameters else join(name, "weight")
-            if key not in parameters:
-                raise ValueError(f"state_dict has {weight.data_key}, but the model has no layer {name!r} to take it")
-            check_shape(weight, parameters[key].shape, self._given)
-            self.expanded[key] = dequantize(weight.data, weight.scales, _float_dtype(parameters[key]))
-            self.notes.append(f"{name} is left unquantised: it is not a linear layer")
-        return {key: value for key, value in self._sources.others.items() if key not in self._rotations.taken}
-
-
-def _float_dtype(like: torch.Tensor) -> torch.dtype:
-    return like.dtype if like.dtype in checks.FLOATS else torch.float32
+            for place, source in found.items():
+                self._keep_float(layer, *place, source)

@@ -11,9 +11,9 @@ from torch import nn
 
 from ..checkpoints import export
 from ..checkpoints.export import Matrix, Misread
+from ..checkpoints.tensors import Tensors
 from ..nn.linear import ROTATION, Linear
 from ..nn.packed import PackedModule
-from .floats import Tensors
 from .stacks import matrices_of
 
 

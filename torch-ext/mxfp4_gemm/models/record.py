@@ -5,16 +5,18 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoints import writers
+from .. import checkpoints
+from ..checkpoints import gpt_oss, own, quark
+from ..checkpoints.findings import Remark, Rotation
 from ..nn.linear import Linear
 from ..nn.packed import PackedModule
-from .stacks import GptOssExperts
+from .stacks import FusedExperts
 
 _OLDER_KEY = "compression_config"
 _GPT_OSS_FLOATS = "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"
 
 
-def _configs(model: nn.Module) -> list[Any]:
+def configs(model: nn.Module) -> list[Any]:
     """Outermost first. A composite model has one for each part too."""
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "save_pretrained")}.values())
@@ -31,7 +33,7 @@ def _stated(config: Any) -> Any:
 
 def stated(model: nn.Module) -> list[Any]:
     """Each `quantization_config` that `model` was built with."""
-    return [each for config in _configs(model) if (each := _stated(config))]
+    return [each for config in configs(model) if (each := _stated(config))]
 
 
 def roots(model: nn.Module) -> list[str]:
@@ -41,12 +43,9 @@ def roots(model: nn.Module) -> list[str]:
 
 def _steps(config: Any, loaded: bool) -> list[str]:
     """What hooks may have been doing for a float model. They are not saved. Loading gives rotations to the layers."""
-    own = _own(config)
-    findings = writers.read(own) if own else []
-    rotations = [each.label for each in findings if type(each) is writers.Rotation and not loaded]
-    return list(
-        dict.fromkeys([*rotations, *(each.step for each in findings if type(each) is writers.Remark and each.step)])
-    )
+    findings = checkpoints.read(_own(config)) if _own(config) else []
+    rotations = [each.label for each in findings if type(each) is Rotation and not loaded]
+    return list(dict.fromkeys([*rotations, *(each.step for each in findings if type(each) is Remark and each.step)]))
 
 
 def packed_layers(model: nn.Module) -> dict[str, PackedModule]:
@@ -66,20 +65,20 @@ def describe(config: Any, layers: dict[str, PackedModule], loaded: bool = True) 
         entries["layers"] = {name: module._product._asdict() for name, module in layers.items()}
     if any(isinstance(module, Linear) for module in packed):
         # transformers passes over a method that it doesn't know, and then refuses the weights' shapes.
-        return {"quant_method": writers.OUR_METHOD, **entries}
-    experts = sum(isinstance(module, GptOssExperts) for module in packed)
+        return {"quant_method": own.METHOD, **entries}
+    experts = sum(isinstance(module, FusedExperts) and config.model_type == "gpt_oss" for module in packed)
     if experts == getattr(config, "num_hidden_layers", None) and modes == {False} and not steps:
-        return {"quant_method": writers.GPT_OSS_METHOD, "modules_to_not_convert": list(_GPT_OSS_FLOATS)}
+        return {"quant_method": gpt_oss.METHOD, "modules_to_not_convert": list(_GPT_OSS_FLOATS)}
     # It would draw random experts for keys that it doesn't know. Only a null method stops both it and vLLM.
-    return {"quant_method": None, "packed_by": writers.OUR_METHOD, **entries}
+    return {"quant_method": None, "packed_by": own.METHOD, **entries}
 
 
 def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
     """`loaded`: the weights are a checkpoint's. `exact`: they also lie and run just as its config says."""
     packed = packed_layers(model)
-    for place, config in enumerate(_configs(model) if packed else ()):
+    for place, config in enumerate(configs(model) if packed else ()):
         old = _stated(config)
-        if exact and old and writers.method_of(old) == writers.QUARK_METHOD:
+        if exact and old and checkpoints.method_of(old) == quark.METHOD:
             config.quantization_config = old  # Quark's names are ours
         elif old or not place:
             # Models may share a config, so ours remembers the writer's. JSON leaves out an OrderedDict's attributes.

@@ -6,9 +6,9 @@ transformers' classes are known by name, since a hub package may not import them
 import dis
 import inspect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -18,8 +18,10 @@ from ..nn.linear import Linear
 from ..nn.packed import PackedModule, Product
 from ..runtime import compat
 from ..spec import checks
-from . import stacks
+from . import record, stacks
+from .saving import PackedModel
 
+Model = TypeVar("Model", bound=nn.Module)
 # These read a child's weight only on a path that is off by default, that needs Mamba's fused kernels and training, or
 # that passes over bytes.
 _HARMLESS_READS = re.compile(
@@ -27,11 +29,7 @@ _HARMLESS_READS = re.compile(
 )
 _KEPT_IN_FP32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _PLAIN_SUBCLASS = "FalconLinear"  # its forward spells out nn.Linear's
-_TRANSPOSED_STACKS = ("GptOssExperts", "Llama4TextExperts")
-
-
-def join(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+_TRANSPOSED_STACKS = ("GptOssExperts", "Llama4TextExperts")  # where they don't say so
 
 
 class Layer(NamedTuple):
@@ -39,6 +37,7 @@ class Layer(NamedTuple):
     names: list[str]  # more than one where the model uses the module in several places
     matrices: tuple[str, ...]  # the attributes that hold its float weights, or held them
     transposed: bool  # those are (..., K, N)
+    interleaved: bool = False  # the rows of the gate and of up alternate
     obstacle: str | None = None  # why it can't be packed
 
     @property
@@ -46,8 +45,11 @@ class Layer(NamedTuple):
         return self.matrices != ("weight",)
 
     @property
-    def interleaved(self) -> bool:
-        return stacks.is_interleaved(self.module)
+    def weight_keys(self) -> tuple[str, ...]:
+        """Those that its weights and rotations have in its state dict."""
+        if isinstance(self.module, PackedModule):
+            return *(key for slot in self.module._slots for key in (slot.data, slot.scales)), *self.module._rotations
+        return self.matrices
 
     def float_weight(self, matrix: str) -> torch.Tensor:
         """A view as (..., N, K)."""
@@ -60,14 +62,17 @@ class Layer(NamedTuple):
         return tuple(self.float_weight(matrix).shape)
 
 
-def _kind(module: nn.Module) -> tuple[tuple[str, ...], bool] | None:
-    if isinstance(module, nn.Linear):
-        return ("weight",), False
-    if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):
-        return ("weight",), True
-    if matrices := stacks.matrices_of(module):
-        return matrices, bool(getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED_STACKS))
-    return None
+def _layer(module: nn.Module, names: list[str]) -> Layer | None:
+    is_conv1d = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    if is_conv1d or isinstance(module, nn.Linear):
+        return Layer(module=module, names=names, matrices=("weight",), transposed=is_conv1d)
+    transposed = bool(getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED_STACKS))
+    matrices, interleaved = stacks.matrices_of(module), stacks.is_interleaved(module)
+    return (
+        Layer(module=module, names=names, matrices=matrices, transposed=transposed, interleaved=interleaved)
+        if matrices
+        else None
+    )
 
 
 def _memory(tensor: torch.Tensor) -> tuple[torch.device, int] | int:
@@ -91,7 +96,7 @@ def _obstacle(layer: Layer, holders: dict[Any, int], read: set[nn.Module], in_fp
     module = layer.module
     if isinstance(module, PackedModule):
         return None
-    if layer.is_stack and not stacks.can_pack(module):
+    if layer.is_stack and not hasattr(module, "is_concatenated"):
         return "these experts don't use transformers' experts interface"
     subclassed = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
     if "forward" in vars(module) or (subclassed and type(module).__name__ != _PLAIN_SUBCLASS):
@@ -121,7 +126,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """Every linear layer and stack of experts below `model`, packed or not."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {type(model).__name__}; expected a torch.nn.Module")
-    if _kind(model):
+    if _layer(model, []):
         raise TypeError(
             f"model is a bare {type(model).__name__}, which can't be replaced in place; expected a module that holds "
             "layers. Wrap it in nn.Sequential, or call Linear.from_float"
@@ -129,16 +134,9 @@ def find_layers(model: nn.Module) -> list[Layer]:
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
-    holders: dict[Any, int] = defaultdict(int)
-    for module in names:
-        for tensor in compat.own_tensors(module).values():
-            if tensor is not None:
-                holders[_memory(tensor)] += 1
-    layers = [
-        Layer(module=module, names=names[module], matrices=kind[0], transposed=kind[1])
-        for module in names
-        if (kind := _kind(module))
-    ]
+    tensors = (tensor for module in names for tensor in compat.own_tensors(module).values() if tensor is not None)
+    holders = Counter(map(_memory, tensors))
+    layers = filter(None, map(_layer, names, names.values()))
     reads = {kind: _weights_read(kind) for kind in set(map(type, names))}
     read = {child for parent in names for name, child in parent.named_children() if name in reads[type(parent)]}
     in_fp32 = {entry for module in names for key in _KEPT_IN_FP32 for entry in getattr(module, key, None) or ()}
@@ -148,8 +146,9 @@ def find_layers(model: nn.Module) -> list[Layer]:
 def pack_layer(
     layer: Layer, weights: Sequence[Pair], product: Product, rotations: Sequence[torch.Tensor | None]
 ) -> PackedModule:
-    """What stands in for `layer`. It takes over each matrix's weights and rotation, and shares biases and hooks."""
-    packed: PackedModule
+    """What stands in for `layer`. It takes over the weights, copies their rotations, and shares biases and hooks."""
+    device, dense = weights[0][0].device, torch.contiguous_format
+    rotations = [each if each is None else each.to(device, copy=True, memory_format=dense) for each in rotations]
     if layer.is_stack:
         packed = stacks.pack(layer.module, weights, product, rotations)
     else:
@@ -160,6 +159,18 @@ def pack_layer(
 
 
 def replace_layer(model: nn.Module, layer: Layer, packed: PackedModule) -> None:
+    """A layer that is packed already stays, and keeps its addresses."""
+    if isinstance(layer.module, PackedModule):
+        return layer.module._fill(packed._contents())
     for name in layer.names:
-        parent, _, last = name.rpartition(".")
-        setattr(model.get_submodule(parent), last, packed)
+        model.set_submodule(name, packed)
+
+
+def finish(model: Model, *, changed: bool = True, loaded: bool, exact: bool = False) -> Model:
+    """Makes each transformers model that holds packed layers say so in its config, and count and save them."""
+    if changed:
+        record.write(model, loaded=loaded, exact=exact)
+    for part in (module for module in model.modules() if "config" in vars(module)):
+        if hasattr(part, "save_pretrained") and not isinstance(part, PackedModel) and record.packed_layers(part):
+            part.__class__ = PackedModel._class_for(type(part))
+    return model

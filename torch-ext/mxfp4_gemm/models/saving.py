@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoints import writers
+from ..checkpoints import gpt_oss, method_of, quark
 from ..checkpoints.export import Misread
 from ..checkpoints.folder import replacing
+from ..checkpoints.tensors import Tensors
 from . import matrices, record
-from .floats import Tensors
 
 _OWN_KEYS = "mxfp4_transformers.from_pretrained opens it, and other readers may refuse it"
 
@@ -32,9 +32,9 @@ def _contents(model: Any, state: Tensors | None, published: bool) -> tuple[Tenso
         for layer in layers.values():
             hooks.enter_context(layer.register_state_dict_post_hook(_to_host))
         state = dict(model.state_dict() if state is None else state)
-    config = own if own and writers.method_of(own) == writers.QUARK_METHOD else record.describe(model.config, layers)
+    config = own if own and method_of(own) == quark.METHOD else record.describe(model.config, layers)
     names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
-    if published and names and writers.method_of(config) != writers.GPT_OSS_METHOD:
+    if published and names and method_of(config) != gpt_oss.METHOD:
         try:
             return matrices.compressed(model, layers, state, names(model))
         except Misread as reason:
@@ -69,6 +69,12 @@ class PackedModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedModel._blank, (self._float_class,), vars(self)
+
+    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """As the float model counts them."""
+        packed = () if only_trainable else record.packed_layers(self).values()
+        weights = sum(layer._weight(slot).shape.numel() for layer in packed for slot in layer._slots)
+        return weights + self._float_class.num_parameters(self, only_trainable, exclude_embeddings)
 
     def save_pretrained(
         self: Any,

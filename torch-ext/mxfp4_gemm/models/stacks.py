@@ -11,23 +11,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..formats.mxfp4 import Pair
 from ..formats.sizes import cdiv
-from ..nn.absent import FloatNames
 from ..nn.experts import Experts
 from ..nn.linear import ROTATION
 from ..nn.packed import PackedModule, Product, Slot, operand
+from ..nn.peft_stand_ins import FloatNames
 from ..ops.grouped import grouped_matmul
 from ..ops.quantize import as_rows
 from ..runtime import compat
 from ..spec import routing
 from ..spec.activations import GATE_ACTIVATIONS, Gate
 
-Tensor = torch.Tensor
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
-_GPT_OSS = "GptOssExperts"
 _GATE_TOLERANCE = 1e-5  # the two GELUs differ by 30 times as much
 
 
@@ -63,10 +61,6 @@ class FusedExperts(Experts, FloatNames):
         """`Experts`' own, under gpt-oss's names for its arguments."""
         _check_routing(router_indices, routing_weights)
         return super().forward(hidden_states, router_indices, routing_weights, **options)
-
-
-class GptOssExperts(FusedExperts):
-    interleaved, activation, beta, batch_invariant = True, "silu", 1.0, False  # pickles of version 1.0 lack them
 
 
 class GroupedExperts(PackedModule, FloatNames):
@@ -126,15 +120,11 @@ def matrices_of(module: nn.Module) -> tuple[str, ...]:
     return ()
 
 
-def can_pack(module: nn.Module) -> bool:
-    return hasattr(module, "is_concatenated") or type(module).__name__ == _GPT_OSS
-
-
 def is_interleaved(module: Any) -> bool:
     """Whether the gate's rows and up's alternate."""
-    if isinstance(module, PackedModule):
-        return bool(getattr(module, "interleaved", False))
-    return not getattr(module, "is_concatenated", type(module).__name__ != _GPT_OSS)
+    return bool(
+        module.interleaved if isinstance(module, PackedModule) else not getattr(module, "is_concatenated", True)
+    )
 
 
 @torch.no_grad()
@@ -142,8 +132,6 @@ def _known_gate(module: Any, width: int) -> Gate | None:
     """The kernels' gate that gives what the module's own does, near zero and far beyond any limit."""
     if isinstance(module, Experts):
         return Gate(activation=module.activation, alpha=module.alpha, beta=module.beta, limit=module.limit)
-    if type(module).__name__ == _GPT_OSS:
-        return Gate(activation="silu", alpha=float(module.alpha), beta=1.0, limit=float(module.limit))
     has_state = any(child.state_dict() for child in module.children())
     if matrices_of(module) != _GATED or has_state or getattr(module, "has_post_expert_norm", False):
         return None
@@ -176,5 +164,4 @@ def pack(original: Any, weights: Sequence[Pair], product: Product, rotations: Se
     )
     if gate is None:
         return GroupedExperts(original, weights, product, rotations)
-    kind = GptOssExperts if type(original).__name__ == _GPT_OSS else FusedExperts
-    return kind(original, weights[0], weights[1], product, gate)
+    return FusedExperts(original, weights[0], weights[1], product, gate)

@@ -14,14 +14,14 @@ from ..ops.quantize import quantize
 from ..ops.weight import signature_of
 from ..runtime.dispatch import is_eager
 from ..spec import checks
-from .absent import AbsentWeight
 from .packed import Contents, PackedModule, Product, Slot, lay_out, operand
+from .peft_stand_ins import AbsentWeight, FloatNames
 
 SLOT = Slot(data="weight", scales="weight_scale")
 ROTATION = "input_rotation"
 
 
-class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
+class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` with frozen MXFP4 weights, and any of `matmul`'s products. x and the bias get gradients.
 
     `dtype` is the bias's. The result has x's dtype, or autocast's; an fp32 x is rounded to bf16 for the product.
@@ -29,7 +29,7 @@ class Linear(PackedModule, nn.Linear):  # type: ignore[misc]
     `input_rotation` is `matmul`'s `rotation`, or None. Casts leave it as exact as the weights that it belongs to.
     """
 
-    _slots, _rotations = (SLOT,), (ROTATION,)
+    _slots, _rotations, _matrices = (SLOT,), (ROTATION,), ("weight",)
     _dtype = torch.float32  # that a float weight would have. Pickles of version 1.0 lack it
     _last: tuple[Any, Any] = (None, None)  # what `forward` last saw of the buffers, and their signature
     input_rotation: torch.Tensor | None

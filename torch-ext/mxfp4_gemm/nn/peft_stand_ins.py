@@ -1,8 +1,7 @@
-"""What peft gets for a packed layer's `weight`, which it takes for a float matrix."""
+"""What peft sees of packed weights. It takes them for float parameters, and has no hook for a layer that differs."""
 
 import inspect
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -32,32 +31,31 @@ class AbsentWeight(torch.Tensor):
         return f"AbsentWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def _peft_frame() -> FrameType | None:
-    """The frame of peft's that is walking a model's modules, if any."""
-    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") in (__name__, nn.Module.__module__):
-        frame = frame.f_back
-    return frame if frame and frame.f_globals.get("__name__", "").startswith("peft.") else None
-
-
 class FloatNames(nn.Module):
-    """peft looks among the parameters for a stack to adapt, and passes over one that it doesn't find.
+    """While peft looks through a model's parameters, a packed layer has an empty one under each float weight's name.
 
-    So it is shown an empty parameter under each float stack's name, and stopped if it then targets one.
+    peft takes a module's device from its first parameter, and passes over a target that it doesn't find among them.
+    A real parameter would need a key in the state dict, or break whatever offloads and shards by those keys.
     """
 
     _matrices: tuple[str, ...]
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         yield from super().named_modules(memo, prefix, remove_duplicate)
-        if frame := _peft_frame():
+        frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+        is_shown = not isinstance(self, nn.Linear)  # peft would wrap a linear layer again for a second module
+        while frame and frame.f_globals.get("__name__") in (__name__, nn.Module.__module__):
+            is_shown |= frame.f_code.co_name == "named_parameters"
+            frame = frame.f_back
+        if frame and frame.f_globals.get("__name__", "").startswith("peft."):
             targets = getattr(frame.f_locals.get("peft_config"), "target_parameters", None) or ()
-            shown, device = nn.Module(), next(self.buffers()).device
+            shown, device = nn.Module(), next(self.buffers(recurse=False)).device
             for matrix in self._matrices:
                 if any(f".{prefix}.{matrix}".endswith(f".{target}") for target in targets):
                     raise ValueError(
                         f"the adapter targets {prefix}.{matrix}, which is packed as MXFP4, and peft can't adapt it. "
-                        "Target only linear layers, such as ['q_proj', 'v_proj'], or name the experts in skip"
+                        "Target only linear modules, such as ['q_proj', 'v_proj'], or name this layer in skip"
                     )
                 shown.register_parameter(matrix, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
-            yield prefix, shown
+            if is_shown:
+                yield prefix, shown
