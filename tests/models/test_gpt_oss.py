@@ -130,7 +130,7 @@ def test_no_tokens_and_bad_routing():
     experts = first_experts(checkpoint())
     assert experts(*routed(0)).shape == (0, N)
     x, indices, weights = routed()
-    with pytest.raises(ValueError, match=r"routing_weights \(8, 4\)"):
+    with pytest.raises(ValueError, match=r"weights has shape \(8, 4\)"):
         experts(x, indices, weights.repeat(1, 2))
 
 

@@ -35,7 +35,7 @@ def read(config: Config) -> Findings:
         scheme = config | changes
         weights = f"{scheme.get('bits', 4)}-bit {scheme.get('data_type', 'mx_fp')}"
         yield Scheme(
-            inputs=_inputs(scheme), target=target, foreign=None if weights.startswith("4-bit mx_fp") else weights
+            inputs=_inputs(scheme), target=target, weights=None if weights.startswith("4-bit mx_fp") else weights
         )
         if changes.get("rotation_config") not in (None, config.get("rotation_config")):
             yield Remark(step="a rotation for one layer alone (extra_config)")

@@ -74,8 +74,7 @@ def read(config: Config) -> Findings:
     # A name goes before a pattern, and that before a class.
     for target in sorted(by_target, key=lambda target: (target[:1].isupper(), target.startswith("re:"), target)):
         weights, x = _format(by_target[target]["weights"]), by_target[target].get("input_activations")
-        foreign = weights if isinstance(weights, str) else None
-        yield Scheme(inputs=_format(x) if x else UNQUANTISED, target=by_prefix(target), foreign=foreign)
+        yield Scheme(inputs=_format(x) if x else UNQUANTISED, target=by_prefix(target), weights=weights)
     for name, scheme in ((config.pop("transform_config", None) or {}).get("config_groups") or {}).items():
         yield from _transform(name, scheme)
     if (packing := (config.pop("sparsity_config", None) or {}).get("format", "dense")) != "dense":

@@ -9,6 +9,7 @@ import torch
 
 from ..formats.mxfp4 import BLOCK
 from ..spec.checks import FP8
+from .rotations import hadamard
 from .targets import REGEX
 
 _FORMAT = "mxfp4-pack-quantized"
@@ -46,10 +47,7 @@ def _stored_rotation(rotation: torch.Tensor, name: str) -> tuple[str, torch.Tens
     is_orthogonal = torch.equal(signs @ signs.T, side * torch.eye(side))
     if not is_orthogonal or not torch.equal(signs * side**-0.5, rotation.float()):
         raise Misread(f"{name} is rotated by no Hadamard matrix")
-    sylvester = torch.ones(1, 1)
-    while len(sylvester) < side:
-        sylvester = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), sylvester)
-    return "hadamard" if torch.equal(signs, sylvester) else "random-hadamard", signs
+    return "hadamard" if torch.equal(signs, hadamard(side).sign()) else "random-hadamard", signs
 
 
 def _by_rotation(matrices: Iterable[Matrix]) -> list[tuple[torch.Tensor, list[str]]]:

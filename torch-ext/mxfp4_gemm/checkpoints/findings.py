@@ -16,7 +16,7 @@ class Scheme(NamedTuple):
 
     inputs: Product | str  # or else the writer's name for their format
     target: Target = LINEAR
-    foreign: str | None = None  # the weights' format, where that is not MXFP4
+    weights: Product | str | None = None  # the writer's name for their format, where that is not MXFP4
 
 
 @dataclass(eq=False)

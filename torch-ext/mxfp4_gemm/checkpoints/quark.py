@@ -50,8 +50,7 @@ def read(config: Config) -> Findings:
     for target, scheme in (*names_first, *by_class.items(), (LINEAR, config.get("global_quant_config") or {})):
         if scheme.get("weight"):
             weights, x = _format(scheme["weight"]), scheme.get("input_tensors")
-            foreign = weights if isinstance(weights, str) else None
-            yield Scheme(inputs=_format(x) if x else UNQUANTISED, target=by_glob(target), foreign=foreign)
+            yield Scheme(inputs=_format(x) if x else UNQUANTISED, target=by_glob(target), weights=weights)
         for key in filter(scheme.get, ("output_tensors", "bias")):
             # Quark quantises a cache as the outputs of the layers that fill it.
             is_cache = key != "bias" and re.search("[qkv]_proj|qkv", target)

@@ -52,7 +52,7 @@ class Recipe:
     def product(self, name: str, parts: Iterable[Collection[str]]) -> Product:
         """For the MXFP4 layer `name`, from the names of each matrix that the checkpoint has for it."""
         found = [next(iter(self._schemes.find(names)), None) for names in parts]
-        if foreign := [scheme.foreign for scheme in found if scheme and scheme.foreign]:
+        if foreign := [scheme.weights for scheme in found if scheme and isinstance(scheme.weights, str)]:
             raise ValueError(f"{SUBJECT} says that the weights of {name} are {foreign[0]}; expected MXFP4")
         wanted = dict.fromkeys(_product_for(scheme.inputs) for scheme in found if scheme)
         if self._chosen:

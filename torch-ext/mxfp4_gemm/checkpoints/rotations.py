@@ -68,14 +68,13 @@ class StoredRotations:
         rules = [rule for rule in self._recipe.rotations_of(names) if rule in self._used]
         self._used |= dict.fromkeys(rules, True)
         # A stack is no module, so its rotation's key is that of a neighbour.
-        if own := next((key for key in (join(name, ROTATION), f"{name}_{ROTATION}") if key in self._tensors), None):
-            self.taken.add(own)
-            return self._matrix(_STORED, own, None, k)
-        if not rules:
+        own = next((key for key in (join(name, ROTATION), f"{name}_{ROTATION}") if key in self._tensors), None)
+        if not (rules := [_STORED] if own else rules):
             return None
         if len({(rule.key, rule.side, rule.transposed) for rule in rules}) > 1:
             raise ValueError(f"{SUBJECT} names {len(rules)} rotations for the input of {name}; expected at most one")
-        key, order = (each and self._key(rules[0], each, name, k) for each in (rules[0].key, rules[0].permutation))
+        endings = rules[0].key, rules[0].permutation
+        key, order = (ending and (own or self._key(rules[0], ending, name, k)) for ending in endings)
         self.taken.update(filter(None, (key, order)))
         if (how := (rules[0], key, order, k)) not in self._made:
             self._made[how] = self._matrix(*how)

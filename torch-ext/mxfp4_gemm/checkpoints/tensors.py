@@ -78,13 +78,10 @@ def _other_format(data: torch.Tensor, scales: torch.Tensor | None) -> str | None
     """What a quantised weight looks like, unless that is MXFP4, whole or damaged."""
     if data.dtype not in checks.DATA:
         return "FP8" if data.is_floating_point() else "INT4 or another integer format"
-    if scales is None:
-        return None
-    if scales.dtype == torch.float8_e4m3fn:
-        return "NVFP4"
-    if scales.dtype not in checks.SCALES:
-        return f"INT8, INT4 or another format with {scales.dtype} scales"
-    if data.dim() > 1 and data.shape[:-1] == scales.shape[:-1] and scales.numel():
+    if scales is not None and scales.dtype not in checks.SCALES:
+        integers = f"INT8, INT4 or another format with {scales.dtype} scales"
+        return "NVFP4" if scales.dtype == torch.float8_e4m3fn else integers
+    if scales is not None and data.dim() > 1 and data.shape[:-1] == scales.shape[:-1] and scales.numel():
         by_bytes = {8: "NVFP4, with one scale per 16 elements", 24: "MXFP6", 32: "MXFP8, MXFP6 or MXINT8"}
         return next((name for size, name in by_bytes.items() if data.shape[-1] == size * scales.shape[-1]), None)
     return None

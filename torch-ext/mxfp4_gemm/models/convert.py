@@ -16,13 +16,6 @@ from .skipping import skipped
 _COPIED_AT_ONCE = 1 << 22  # weights
 
 
-def _check_side(side: object) -> None:
-    if isinstance(side, bool) or not isinstance(side, int):
-        raise TypeError(f"rotation is {type(side).__name__}; expected the size of a Hadamard matrix, such as 32")
-    if side < 1 or side.bit_count() != 1:
-        raise ValueError(f"rotation is {side}; expected a power of two, such as 32")
-
-
 def _quantize(weight: torch.Tensor, rotation: torch.Tensor | None, rounding: str) -> Pair:
     """With a rotation R that is W R, so that (x R)(W R).T is x W.T. What must be copied first is taken in parts."""
     if rotation is None and weight.is_contiguous():
@@ -54,8 +47,10 @@ def quantize_model(
     A layer that can't be converted is left as it is, with a warning. Returns `model`.
     """
     product = Product.checked(quantize_input, input_rounding)
-    if rotation is not None:
-        _check_side(rotation)
+    if isinstance(rotation, bool) or not isinstance(rotation, int | None):
+        raise TypeError(f"rotation is {type(rotation).__name__}; expected the size of a Hadamard matrix, such as 32")
+    if rotation is not None and (rotation < 1 or rotation.bit_count() != 1):
+        raise ValueError(f"rotation is {rotation}; expected a power of two, such as 32")
     checks.choice("rounding", rounding, ROUNDING_CARRY)
     layers = find_layers(model)
     kept = skipped(model, layers, skip)

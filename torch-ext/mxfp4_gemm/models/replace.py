@@ -29,7 +29,7 @@ _HARMLESS_READS = re.compile(
 )
 _KEPT_IN_FP32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _PLAIN_SUBCLASS = "FalconLinear"  # its forward spells out nn.Linear's
-_TRANSPOSED_STACKS = ("GptOssExperts", "Llama4TextExperts")  # where they don't say so
+_TRANSPOSED = ("Conv1D", "GptOssExperts", "Llama4TextExperts")  # where they don't say so
 
 
 class Layer(NamedTuple):
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     names: list[str]  # more than one where the model uses the module in several places
     matrices: tuple[str, ...]  # the attributes that hold its float weights, or held them
     transposed: bool  # those are (..., K, N)
-    interleaved: bool = False  # the rows of the gate and of up alternate
+    interleaved: bool  # the rows of the gate and of up alternate
     obstacle: str | None = None  # why it can't be packed
 
     @property
@@ -62,16 +62,16 @@ class Layer(NamedTuple):
         return tuple(self.float_weight(matrix).shape)
 
 
-def _layer(module: nn.Module, names: list[str]) -> Layer | None:
-    is_conv1d = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-    if is_conv1d or isinstance(module, nn.Linear):
-        return Layer(module=module, names=names, matrices=("weight",), transposed=is_conv1d)
-    transposed = bool(getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED_STACKS))
-    matrices, interleaved = stacks.matrices_of(module), stacks.is_interleaved(module)
-    return (
-        Layer(module=module, names=names, matrices=matrices, transposed=transposed, interleaved=interleaved)
-        if matrices
-        else None
+def _layer(module: nn.Module, names: list[str]) -> Layer:
+    """It has no matrices if it is neither a linear layer nor a stack of experts."""
+    kind = type(module).__name__
+    is_linear = isinstance(module, nn.Linear) or (kind == "Conv1D" and hasattr(module, "nf"))
+    return Layer(
+        module=module,
+        names=names,
+        matrices=("weight",) if is_linear else stacks.matrices_of(module),
+        transposed=bool(getattr(module, "is_transposed", kind in _TRANSPOSED)),
+        interleaved=not is_linear and stacks.is_interleaved(module),
     )
 
 
@@ -126,7 +126,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """Every linear layer and stack of experts below `model`, packed or not."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {type(model).__name__}; expected a torch.nn.Module")
-    if _layer(model, []):
+    if _layer(model, []).matrices:
         raise TypeError(
             f"model is a bare {type(model).__name__}, which can't be replaced in place; expected a module that holds "
             "layers. Wrap it in nn.Sequential, or call Linear.from_float"
@@ -136,7 +136,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
         names[module].append(name)
     tensors = (tensor for module in names for tensor in compat.own_tensors(module).values() if tensor is not None)
     holders = Counter(map(_memory, tensors))
-    layers = filter(None, map(_layer, names, names.values()))
+    layers = [layer for layer in map(_layer, names, names.values()) if layer.matrices]
     reads = {kind: _weights_read(kind) for kind in set(map(type, names))}
     read = {child for parent in names for name, child in parent.named_children() if name in reads[type(parent)]}
     in_fp32 = {entry for module in names for key in _KEPT_IN_FP32 for entry in getattr(module, key, None) or ()}

@@ -16,15 +16,11 @@ _GATES = re.compile(r"(^|[._])gate(\.|$)")
 _PUBLISHED_AS_FLOAT = "GptOssAttention"
 
 
-def _matches(name: str, pattern: str) -> bool:
-    if pattern.startswith(REGEX):
-        return bool(regex(pattern.removeprefix(REGEX)).match(name))
-    return fnmatchcase(name, pattern) or fnmatchcase(name.rpartition(".")[2], pattern)
-
-
 def _named(modules: dict[str, nn.Module], pattern: str) -> list[nn.Module]:
     """`lm_head` stands for the output embeddings too, whatever a transformers model calls them."""
-    found = [module for name, module in modules.items() if _matches(name, pattern)]
+    if pattern.startswith(REGEX):
+        return [modules[name] for name in filter(regex(pattern.removeprefix(REGEX)).match, modules)]
+    found = [modules[name] for name in modules if any(fnmatchcase(n, pattern) for n in (name, name.split(".")[-1]))]
     heads = (getattr(module, "get_output_embeddings", None) for module in modules.values() if pattern == _HEAD)
     return found + [head for getter in heads if getter and isinstance(head := getter(), nn.Module)]
 

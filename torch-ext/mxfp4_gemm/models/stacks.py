@@ -22,7 +22,7 @@ from ..nn.peft_stand_ins import FloatNames
 from ..ops.grouped import grouped_matmul
 from ..ops.quantize import as_rows
 from ..runtime import compat
-from ..spec import routing
+from ..spec import checks, routing
 from ..spec.activations import GATE_ACTIVATIONS, Gate
 
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
@@ -31,14 +31,6 @@ _GATE_TOLERANCE = 1e-5  # the two GELUs differ by 30 times as much
 
 def _slot(matrix: str) -> Slot:
     return Slot(data=f"{matrix}_blocks", scales=f"{matrix}_scales", blocks=True)
-
-
-def _check_routing(ids: Tensor, weights: Tensor) -> None:
-    if weights.shape != ids.shape:
-        raise ValueError(
-            f"router_indices has shape {tuple(ids.shape)} and routing_weights {tuple(weights.shape)}; expected "
-            "(tokens, top_k) for both, as in transformers 5"
-        )
 
 
 class FusedExperts(Experts, FloatNames):
@@ -59,7 +51,6 @@ class FusedExperts(Experts, FloatNames):
         self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor, **options: Any
     ) -> Tensor:
         """`Experts`' own, under gpt-oss's names for its arguments."""
-        _check_routing(router_indices, routing_weights)
         return super().forward(hidden_states, router_indices, routing_weights, **options)
 
 
@@ -94,7 +85,7 @@ class GroupedExperts(PackedModule, FloatNames):
         return grouped_matmul(x, weight, offsets, bias=bias, dtype=dtype, **self._product._asdict())
 
     def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
-        _check_routing(ids, weights)
+        checks.exact_shape("weights", weights, tuple(ids.shape), ", as ids has")
         (x, dtype), shell, top_k = operand(hidden_states), vars(self)["_shell"], ids.shape[1]
         picks, offsets = routing.route(ids, expert_map, self.num_experts)
         sums = self._project(0, as_rows(x)[picks // top_k], offsets, dtype)
@@ -159,9 +150,7 @@ def pack(original: Any, weights: Sequence[Pair], product: Product, rotations: Se
         raise ValueError(
             "the checkpoint rotates the experts' inputs; expected a model whose experts are not packed yet"
         )
-    gate = (
-        None if rotates or isinstance(original, GroupedExperts) else _known_gate(original, 2 * weights[1][0].shape[2])
-    )
-    if gate is None:
+    width = 2 * weights[1][0].shape[2]
+    if rotates or isinstance(original, GroupedExperts) or not (gate := _known_gate(original, width)):
         return GroupedExperts(original, weights, product, rotations)
     return FusedExperts(original, weights[0], weights[1], product, gate)
