@@ -33,7 +33,7 @@ def when_loaded(model: Any, finish: Callable[[Any], None]) -> None:
 def unexpected(model: Any, keys: Iterable[str]) -> set[str]:
     """Those of `keys` that the model's class doesn't say to pass over, as it does a head for speculative decoding."""
     report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
-    model._adjust_missing_and_unexpected_keys(report)
+    type(model)._adjust_missing_and_unexpected_keys(model, report)
     return report.unexpected_keys
 
 

@@ -10,6 +10,7 @@ from transformers.utils import logging
 import mxfp4_gemm as mx
 
 from . import compat
+from .unused import forms_of
 
 _ROOM = "mxfp4_room"
 
@@ -29,8 +30,7 @@ class Opening:
 
     def _closest(self, *keys: str) -> str:
         """Of a key's possible forms, the first that reaches furthest into the model."""
-        prefix = f"{self._model.base_model_prefix}."
-        forms = [form for key in keys for form in (key, prefix + key, key.removeprefix(prefix))]
+        forms = [form for key in keys for form in forms_of(self._model, key)]
         return min(forms, key=lambda form: form.removeprefix(self._owner(form)).lstrip(".").count("."))
 
     def set_aside(self, conversions: list[Any]) -> None:
@@ -78,9 +78,7 @@ class Opening:
     def finish(self, missing: list[str], unexpected: list[str]) -> None:
         model, choices = self._model, self._choices
         state = {key: value for key, value in model.state_dict().items() if key not in missing}
-        wanted = compat.unexpected(model, (self._keys[key] for key in self._left))
-        wanted |= {key for key in self._keys.values() if self._owner(key) in self._aside}
-        stored = {key: self._keys[key] for key in self._left if self._keys[key] in wanted}
+        stored = {key: self._keys[key] for key in self._left}
         devices = self._restore()
         model.config.quantization_config = choices.stated
         bar, seen = logging.tqdm(total=len(devices), desc="Packing MXFP4 layers"), set()

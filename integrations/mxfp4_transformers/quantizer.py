@@ -15,6 +15,7 @@ from . import compat, files
 from .names import Names
 from .opening import Opening
 from .quantizing import Quantizing
+from .unused import unused
 
 METHOD = "mxfp4-gemm"
 _BYTES_PER_WEIGHT = 17 / 32
@@ -64,6 +65,7 @@ class Mxfp4GemmQuantizer(HfQuantizer):
 
     is_trainable = is_compileable = True
     _job: Any = None  # while the model loads
+    _loading: Any = None  # the model and its checkpoint's tensors, until their names are known
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
         places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
@@ -87,11 +89,17 @@ class Mxfp4GemmQuantizer(HfQuantizer):
             )
         self._job = Opening(model, tensors, choices) if self.pre_quantized else Quantizing(model, choices)
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self._loading = model, tensors
         compat.when_loaded(model, lambda report: self._finish(model, report))
 
-    def update_weight_conversions(self, conversions: list[Any], *model: Any) -> list[Any]:
-        if isinstance(self._job, Opening):
-            self._job.set_aside(conversions)
+    def update_weight_conversions(self, conversions: list[Any], *arguments: Any) -> list[Any]:
+        """transformers asks again when it loads an adapter."""
+        if self._loading:
+            (model, tensors), self._loading = self._loading, None
+            found = unused(model, tensors, conversions)
+            self._unused, self._passed_over = {key: tensors.pop(key) for key in found}, set(found.values())
+            if isinstance(self._job, Opening):
+                self._job.set_aside(conversions)
         return conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
@@ -108,7 +116,7 @@ class Mxfp4GemmQuantizer(HfQuantizer):
         job, self._job = self._job, None
         if report.conversion_errors:
             return  # transformers raises these itself
-        missing, unexpected = sorted(report.missing_keys), sorted(report.unexpected_keys)
+        missing, unexpected = sorted(report.missing_keys), sorted(set(report.unexpected_keys) - self._passed_over)
         # Some releases compare no shapes when there is a quantiser.
         floats = itertools.chain(model.named_parameters(), model.named_buffers())
         shapes = {key: tensor.shape for key, tensor in floats if tensor.is_floating_point()}
@@ -122,6 +130,8 @@ class Mxfp4GemmQuantizer(HfQuantizer):
             job.finish(missing, unexpected)
         except ValueError as error:
             raise ValueError(f"in {model.name_or_path}: {str(error).replace('state_dict', 'the checkpoint')}") from None
+        # They stay in their mapped files, as such a head may be larger than the host's memory.
+        model._unused_tensors, self._unused = model._unused_tensors | self._unused, {}
         self._transposed, self._record = job.transposed, model.config.quantization_config
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:

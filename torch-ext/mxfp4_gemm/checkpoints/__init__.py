@@ -16,22 +16,23 @@ _CHANGES_ARITHMETIC = re.compile("rotation|hadamard|spinquant|transform_|sparsit
 _QUANTISES_CACHE = re.compile("kv_cache_(scheme|quant_config)|softmax_quant_spec|static_(kv|attention)_dtype")
 
 
-def _entries(config: Any) -> dict[str, Any]:
+def entries_of(config: Any) -> dict[str, Any]:
     """A copy. transformers' `from_pretrained` leaves an object where `from_config` leaves a dict."""
     return {**(config.to_dict() if hasattr(config, "to_dict") else config)}
 
 
 def method_of(config: Any) -> Any:
-    method = (entries := _entries(config)).get("quant_method") or entries.get("packed_by")
+    method = (entries := entries_of(config)).get("quant_method") or entries.get("packed_by")
     return getattr(method, "value", method)
 
 
 def read(config: Any) -> list[Finding]:
     """What a `quantization_config` says."""
     try:
-        entries, method = _entries(config), method_of(config)
+        entries, method = entries_of(config), method_of(config)
         unknown = Remark(omission=f"has the unknown quant_method {method!r}, whose settings are not applied")
         findings = list(_WRITERS[method].read(entries)) if method in _WRITERS else [unknown]
+        findings += [Remark(spare=pattern) for pattern in entries.get(own.UNUSED) or ()]
     except (AttributeError, KeyError, TypeError) as error:
         return [Remark(defect=f"is not laid out as its writer's are ({error!r})")]
     findings += [Remark(step=key) for key, value in entries.items() if value and _CHANGES_ARITHMETIC.search(key)]

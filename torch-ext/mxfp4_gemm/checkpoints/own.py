@@ -3,6 +3,7 @@
 from .findings import Config, Findings, Product, Remark, Scheme
 
 METHOD = "mxfp4-gemm"
+UNUSED = "unused_tensors"  # an entry under any method: patterns for keys that came with an earlier config
 
 
 def read(config: Config) -> Findings:

@@ -40,14 +40,11 @@ class Recipe:
             )
         if faults := said["defect"] + [f"{text}. {_WAY_OUT}" for text in said["omission"] if not chosen]:
             raise ValueError(f"{SUBJECT} {faults[0]}")
-        self._chosen, self._spare = chosen, said["spare"]
+        self._chosen = chosen
         self.notes = dict.fromkeys(f"{SUBJECT} {text}" for text in said["omission"] + said["caveat"])
 
     def rotations_of(self, names: Collection[str]) -> list[Rotation]:
         return [rule for rule in self._rotated.find(names) if not rule.ignore.find(names)]
-
-    def is_spare(self, key: str) -> bool:
-        return any(re.search(pattern, key) for pattern in self._spare)
 
     def product(self, name: str, parts: Iterable[Collection[str]]) -> Product:
         """For the MXFP4 layer `name`, from the names of each matrix that the checkpoint has for it."""

@@ -11,7 +11,7 @@ from ..checkpoints.recipe import Recipe
 from ..checkpoints.tensors import Packed, Tensors, join, scan, tensors_of
 from ..nn.packed import PackedModule, Product
 from ..ops.quantize import dequantize
-from . import floats, record
+from . import floats, record, unused
 from .matching import Matching, Source, float_dtype
 from .replace import Layer, Model, find_layers, finish, pack_layer, replace_layer
 
@@ -95,7 +95,8 @@ def load_quantized(
     layers = find_layers(model)
     tensors_of(state_dict)
     stored_keys, stated = _stored_keys(model, state_dict, rename), record.stated(model)
-    given = {new: state_dict[old] for new, old in stored_keys.items()}
+    unused_keys, unused_entries = unused.find(model, layers, stored_keys, stated)
+    given = {new: state_dict[old] for new, old in stored_keys.items() if old not in unused_keys}
     weights = _weights(given, lacks_config=bool(record.configs(model)) and not stated)
 
     def place(name: str, own: torch.device | None) -> torch.device:
@@ -111,7 +112,6 @@ def load_quantized(
     matching.rotations.check_all_used()
     state = floats.float_state(model, [layer for layer, _, _ in matching.packed])
     rest = {key: value for key, value in matching.left.items() if key not in matching.rotations.taken}
-    rest = {key: value for key, value in rest.items() if key in state or not recipe.is_spare(key)}
     for key, weight in rest.items():
         if isinstance(weight, Packed) and key in parameters:
             rest[key] = dequantize(weight.data, weight.scales, float_dtype(parameters[key]))
@@ -131,5 +131,7 @@ def load_quantized(
     for old, new_tensor in real.items():
         torch.utils.swap_tensors(old, new_tensor)  # so that whatever shares it still does
     model.load_state_dict(values, strict=False)
+    copies = {key: state_dict[key].to("cpu", copy=True) for key in sorted(unused_keys)}
+    vars(model).update(_unused_tensors=copies, _unused_entries=unused_entries)
     kept_keys = len(rest) + 2 * len(weights) == len(given) and not any(layer.is_stack for layer, _ in packed)
     return finish(model, loaded=True, exact=kept_keys and not notes and not recipe.notes)

@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
 from ..checkpoints import export
 from ..checkpoints.export import Matrix, Misread
+from ..checkpoints.own import UNUSED
 from ..checkpoints.tensors import Tensors
 from ..nn.linear import ROTATION, Linear
 from ..nn.packed import PackedModule
+from ..spec import checks
 from .stacks import matrices_of
 
 
@@ -54,21 +54,23 @@ def _matrices(name: str, layer: PackedModule, state: Tensors, names: Any) -> Ite
         yield from _experts(name, layer, state, names)
 
 
-def _floats(model: nn.Module) -> Iterator[str]:
+def _floats(tensors: Tensors) -> Iterator[str]:
     """Whatever a reader might take for a linear layer. vLLM's routers are, though transformers' are not."""
-    for name, module in model.named_modules():
-        ranks = {key: each.dim() for key, each in module.named_parameters(recurse=False)}
-        if ranks.get("weight") == 2 and not isinstance(module, nn.Embedding):
-            yield name
-        elif ranks.get("down_proj") == 3:
-            yield f"{name}.*"
+    for key, tensor in tensors.items():
+        name, _, last = key.rpartition(".")
+        if tensor.dtype in checks.DATA and last not in ("weight_packed", "weight_scale"):
+            raise Misread(f"{key}, which the model doesn't use, is in another writer's format")
+        if (last, tensor.dim()) in (("weight", 2), ("down_proj", 3)):
+            yield name if last == "weight" else f"{name}.*"
 
 
 def compressed(
-    model: nn.Module, layers: dict[str, PackedModule], state: Tensors, names: Any
+    model: Any, layers: dict[str, PackedModule], state: Tensors, names: Any
 ) -> tuple[Tensors, dict[str, Any]]:
     """The tensors and the `quantization_config`, or else `Misread`."""
-    state = dict(state)
+    if UNUSED in model._unused_entries:
+        raise Misread("the model came with calibrated tensors that only their writer's config accounts for")
+    state, floats = dict(state), dict(model.named_parameters(remove_duplicate=False)) | model._unused_tensors
     matrices = [each for name, layer in layers.items() for each in _matrices(name, layer, state, names)]
-    packed, config = export.write(matrices, list(_floats(model)), names.aliases)
-    return names.stored(state | packed), config
+    packed, config = export.write(matrices, list(_floats(floats)), names.aliases)
+    return model._unused_tensors | names.stored(state | packed), config | model._unused_entries

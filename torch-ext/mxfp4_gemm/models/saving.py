@@ -32,14 +32,15 @@ def _contents(model: Any, state: Tensors | None, published: bool) -> tuple[Tenso
         for layer in layers.values():
             hooks.enter_context(layer.register_state_dict_post_hook(_to_host))
         state = dict(model.state_dict() if state is None else state)
-    config = own if own and method_of(own) == quark.METHOD else record.describe(model.config, layers)
+    is_quarks = own and method_of(own) == quark.METHOD
+    config = own if is_quarks else record.describe(model.config, layers) | model._unused_entries
     names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
     if published and names and method_of(config) != gpt_oss.METHOD:
         try:
             return matrices.compressed(model, layers, state, names(model))
         except Misread as reason:
             warnings.warn(f"this save is not in compressed-tensors' format, as {reason}. {_OWN_KEYS}", stacklevel=3)
-    return state, config
+    return model._unused_tensors | state, config
 
 
 def _forget_quantization(config: Any) -> None:
@@ -56,6 +57,8 @@ class PackedModel:
     """
 
     _float_class: Any
+    _unused_tensors: Tensors = {}  # under their checkpoint's names
+    _unused_entries: dict[str, Any] = {}  # of its config, which account for them
 
     @classmethod
     def _class_for(cls, base: type) -> type:
