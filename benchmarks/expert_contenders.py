@@ -9,11 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from contenders import PRODUCTS, READ, Call, Contender, Maker, humming_layer, hummings
-from expert_workload import GATE, ExpertWorkload
+from expert_workload import GATE, TOLERANCE, ExpertWorkload
 from workload import Product
 
-# A hidden value whose sum lies near a tie may round the other way, which quantising magnifies.
-_TOLERANCE: dict[Product, float] = {False: 0.004, "fp8": 0.015, True: 0.02}
 _HUMMING_TOLERANCE = 0.05
 
 
@@ -84,7 +82,7 @@ def _humming_products(input_config: dict[str, str], work: ExpertWorkload) -> Mak
 
 def ours(package: ModuleType) -> list[Contender]:
     return [
-        Contender(name, functools.partial(_layer, package, product), product, _TOLERANCE[product])
+        Contender(name, functools.partial(_layer, package, product), product, TOLERANCE[product])
         for name, product in PRODUCTS.items()
     ]
 

@@ -11,6 +11,9 @@ from workload import Product, rounded
 
 ROUTINGS = 16  # that a graph cycles through, so that the experts which are hit don't stay in the cache
 GATE = Gate(activation="silu", alpha=1.702, beta=1.0, limit=7.0)  # gpt-oss's, which the peer has built in
+# A hidden value whose sum lies near a tie may round the other way, which quantising magnifies.
+TOLERANCE: dict[Product, float] = {False: 0.004, "fp8": 0.015, True: 0.02}
+_TOKEN_SLACK = 8
 
 
 class Layer(NamedTuple):
@@ -63,8 +66,9 @@ def _arguments(experts: int, hidden: int, inner: int, device: torch.device | str
 class ExpertWorkload:
     """Gaussian x and weights. Tokens take the top of random logits. Results are checked on the last routing."""
 
-    def __init__(self, shape: ExpertShape, device: torch.device | str = "cuda") -> None:
-        self.shape, self.layer = shape, (layer := LAYERS[shape.layer])
+    def __init__(self, shape: ExpertShape, device: torch.device | str = "cuda", layer: Layer | None = None) -> None:
+        """`layer` is for a shape whose name is not in LAYERS."""
+        self.shape, self.layer = shape, (layer := layer or LAYERS[shape.layer])
         self.arguments = _arguments(layer.experts, layer.hidden, layer.inner, device)
         generator, among = torch.Generator(device).manual_seed(0), layer.among or layer.experts
         self.x = torch.randn(shape.tokens, layer.hidden, device=device, generator=generator).bfloat16()
@@ -92,8 +96,7 @@ class ExpertWorkload:
         """Without the bias."""
         return rounded(x, kind).double() @ mxfp4.dequantize(*(part[expert] for part in self.arguments[name])).double().T
 
-    def error(self, y: torch.Tensor, kind: Product) -> float:
-        """The norm of the error over that of the expected result."""
+    def expected(self, kind: Product) -> torch.Tensor:
         if kind not in self._expected:
             total, (_, ids, weights) = torch.zeros_like(self.x, dtype=torch.float64), self.routings[-1]
             for expert in self.counts(self.routings[-1]).nonzero()[:, 0].tolist():
@@ -102,4 +105,13 @@ class ExpertWorkload:
                 rows = self.project(GATE.apply(sums).bfloat16(), "down", expert, kind)
                 total[tokens] += (rows + self.arguments["down_bias"][expert]) * weights[tokens, picks, None]
             self._expected[kind] = total
-        return float((y - self._expected[kind]).norm() / self._expected[kind].norm())
+        return self._expected[kind]
+
+    def error(self, y: torch.Tensor, kind: Product) -> float:
+        """The norm of the error over that of the expected result."""
+        return float((y - self.expected(kind)).norm() / self.expected(kind).norm())
+
+    def is_right(self, y: torch.Tensor, kind: Product) -> bool:
+        """Whether the whole is within its tolerance, and no token is far outside it. NaN is not."""
+        errors, sizes = (y - self.expected(kind)).norm(dim=1), self.expected(kind).norm(dim=1)
+        return self.error(y, kind) < TOLERANCE[kind] and bool((errors <= _TOKEN_SLACK * TOLERANCE[kind] * sizes).all())

@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+import tune_table
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
+from mxfp4_gemm.formats.sizes import next_power_of_two
 from mxfp4_gemm.runtime import compat, prepare
 
 CUDA = torch.device("cuda", 0)
@@ -93,10 +95,10 @@ def launches(monkeypatch):
 def force_config(tmp_path_factory, monkeypatch):
     """Makes calls of one shape use a config, as a user would: through a tuning table."""
 
-    def write(target, mode, layout, m, n, k, config):
+    def write(target, mode, layout, m, n, k, config, experts=0):
         path = tmp_path_factory.mktemp("tuning") / "table.json"
-        key = tuning.Key(target.backend, target.arch, mode, layout, n, k)
-        path.write_text(tuning.dumps({key: {tuning.bucket(m): config}}))
+        key = tuning.Key(target.backend, target.arch, mode, layout, n, k, next_power_of_two(m), experts)
+        path.write_text(tune_table.dumps({key: config}))
         monkeypatch.setenv(tuning.VARIABLE, str(path))
 
     return write

@@ -1,6 +1,7 @@
 """Compiles the tuner's configs in worker processes, which leave the kernels in Triton's disk cache."""
 
 import multiprocessing
+import os
 import queue
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -12,6 +13,8 @@ import torch
 from mxfp4_gemm import backends
 from mxfp4_gemm.spec.plan import Launch, Target
 from mxfp4_gemm.spec.problem import Problem
+
+MOST_JOBS = 16  # by default: each is a process with its own torch
 
 
 def summary(error: BaseException) -> str:
@@ -28,9 +31,11 @@ def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
 
     try:
         plan = backends.module_of(target).plan(problem, target, config)
-        operands = problem.x.values, problem.x.scales, problem.w, problem.w_scales, problem.epilogue.y
+        x, epilogue, offsets = problem.x, problem.epilogue, problem.stack and problem.stack.offsets
+        operands = x.values, x.scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias, offsets
         # A kernel is specialised on a tensor's type and alignment, so one element can stand for it.
         tensors = {each.name: torch.empty(1, dtype=each.dtype) for each in (*operands, *plan.buffers) if each}
+        tensors["sources"] = torch.empty(1, dtype=torch.int32)  # a layer of experts has it from its first launch
         for step in plan.launches:
             if isinstance(step, Launch):
                 offline.compile_launch(step, tensors, target.arch)
@@ -42,7 +47,8 @@ def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
 class Workers:
     """Processes that start when first needed. Each has a pool to itself, so one that aborts fails only its own job."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int | None) -> None:
+        count = count or min(len(os.sched_getaffinity(0)), MOST_JOBS)
         self._threads = ThreadPoolExecutor(count)
         self._idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
         for _ in range(count):

@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 
+import expert_layers
 import mxfp4_gemm
+import tune_table
 from backend_fixtures import plan_of
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
@@ -23,9 +25,9 @@ VERSION_1 = """{"version": 1, "entries": [
   {"backend": "portable", "arch": "sm_80", "mode": "weight_only", "layout": "plain", "n": 4096, "k": 4096, "m": 16,
    "config": {"block_m": 16, "block_n": 32, "block_k": 128, "splits": 4, "warps": 8, "stages": 2}}
 ]}"""
-FUSED = tuning.Key("cdna4", "gfx950", "w4a4", "shuffled", 2880, 512)
-PACKED = tuning.Key("cdna4", "gfx950", "prequantized", "plain", 130, 96)
-PORTABLE = tuning.Key("portable", "sm_80", "weight_only", "plain", 4096, 4096)
+FUSED = tuning.Key("cdna4", "gfx950", "w4a4", "shuffled", 2880, 512, 4)
+PACKED = tuning.Key("cdna4", "gfx950", "prequantized", "plain", 130, 96, 64)
+PORTABLE = tuning.Key("portable", "sm_80", "weight_only", "plain", 4096, 4096, 16)
 MISSING = object()
 
 
@@ -49,11 +51,10 @@ def change(values, changes):
 @needs_triton
 def test_a_version_1_table_opens(path):
     table = tuning.read(path)
-    assert {key: list(configs) for key, configs in table.items()} == {FUSED: [4], PACKED: [64], PORTABLE: [16]}
-    configs = table[FUSED][4], table[PACKED][64], table[PORTABLE][16]
-    for config, entry in zip(configs, json.loads(VERSION_1)["entries"], strict=True):
+    assert list(table) == [FUSED, PACKED, PORTABLE]
+    for config, entry in zip(table.values(), json.loads(VERSION_1)["entries"], strict=True):
         assert entry["config"].items() <= config._asdict().items()
-    assert (table[PACKED][64].splits, table[PACKED][64].warps) == (1, 4)  # the defaults of absent fields
+    assert (table[PACKED].splits, table[PACKED].warps) == (1, 4)  # the defaults of absent fields
 
 
 @needs_triton
@@ -61,7 +62,7 @@ def test_a_version_1_table_opens(path):
 def test_a_table_survives_being_written(path, text):
     path.write_text(text)
     table = tuning.read(path)
-    path.write_text(tuning.dumps(table))
+    path.write_text(tune_table.dumps(table))
     assert tuning.read(path) == table
 
 
@@ -70,13 +71,13 @@ def test_a_table_survives_being_written(path, text):
     [
         (VERSION_1[:-9].encode(), "can't be read"),
         (b"\xff\x00\x81", "can't be read"),
-        (b"// for the MI355X\n{}", "Found '// for the MI355X\\n{}'; expected JSON alone, with no comment"),
-        (b"", "Found an empty file"),
+        (b"// for the MI355X\n{}", "can't be read as JSON: Expecting value: line 1 column 1"),
+        (b"", "can't be read as JSON"),
         (b"[]", "expected an object with 'version' and a list of 'entries'"),
         (b'{"version": 1, "entries": {}}', "a list of 'entries'"),
         (b'{"entries": []}', "has version None; expected 1"),
         (b'{"version": 2, "entries": []}', "has version 2; expected 1"),
-        (b'{"version": 1, "entries": [7]}', "entry 0: expected an object"),
+        (b'{"version": 1, "entries": [7]}', "entry 0, 7: expected an object"),
     ],
 )
 def test_a_broken_file_is_named(path, content, message):
@@ -93,7 +94,7 @@ def refusal_of_entry_1(path, changes):
     document["entries"][1] = entry = change(document["entries"][1], changes)
     path.write_text(json.dumps(document))
     message = refusal(path)
-    assert "entry 1: " in message and json.dumps(entry) in message
+    assert f"entry 1, {json.dumps(entry)}: " in message
     return message
 
 
@@ -108,9 +109,11 @@ def refusal_of_entry_1(path, changes):
         ({"m": True}, "'m' is True; expected int"),
         ({"m": 48}, "m a power of two"),
         ({"k": 100}, "k a multiple of 32"),
-        ({"n": 0}, "expected them positive"),
+        ({"n": 0}, "expected positive sizes"),
+        ({"experts": -1}, "expected positive sizes"),
+        ({"experts": "8"}, "'experts' is '8'; expected int"),
         ({"layout": "shuffled"}, "the shuffled layout needs N to be a multiple of 16"),
-        ({"config": [32, 64, 128]}, "expected dict"),
+        pytest.param({"config": [32, 64, 128]}, "expected an object with block_m", marks=needs_triton),
         (json.loads(VERSION_1)["entries"][0], "an earlier entry has the same shape"),
     ],
 )
@@ -123,9 +126,11 @@ def test_a_broken_entry_is_named(path, changes, message):
     "changes, message",
     [
         ({"block_k": MISSING}, "'block_k' is missing"),
-        ({"BLOCK_SIZE_M": 32}, "config has BLOCK_SIZE_M; expected only block_m"),
+        ({"BLOCK_SIZE_M": 32}, "'BLOCK_SIZE_M' is unknown; expected only block_m"),
         ({"splits": 2.0}, "'splits' is 2.0; expected int"),
         ({"block_m": 48}, "not legal: block_m must be one of"),
+        ({"splits": 65}, "not legal: splits must be 1 to 64"),
+        ({"tail": True}, "'tail' is unknown"),
         ({"two_pass": True}, "not legal: two_pass is only for w4a4"),
         ({"block_m": 256, "block_n": 256, "block_k": 1024}, "not legal: the tiles do not fit in LDS"),
     ],
@@ -149,9 +154,16 @@ def with_entry_1(path, changes):
         ({"arch": "gfx950:xnack-"}, "'arch' is 'gfx950:xnack-'"),
         ({"arch": "gfx942"}, "backend cdna4 doesn't serve gfx942; expected portable"),
         ({"arch": "sm_90"}, "backend cdna4 doesn't serve sm_90; expected hopper"),
-        ({"layout": "tiled"}, "no function multiplies prequantized x by tiled weights"),
-        ({"layout": "tiled", "mode": "w4a4", "backend": "portable"}, "no entries for tiled weights; expected plain"),
-        pytest.param({"layout": "tiled", "mode": "w4a4"}, "cdna4 doesn't read tiled weights", marks=needs_triton),
+        ({"layout": "tiled"}, "no function multiplies prequantized x by experts or by tiled weights"),
+        ({"experts": 8}, "no function multiplies prequantized x by experts"),
+        *(
+            pytest.param({"mode": "w4a4"} | changes, message, marks=needs_triton)
+            for changes, message in [
+                ({"layout": "tiled", "backend": "portable"}, "'layout' is 'tiled'; expected plain"),
+                ({"layout": "tiled", "n": 128, "k": 128}, "'layout' is 'tiled'; expected shuffled"),
+                ({"experts": 8, "backend": "hopper", "arch": "sm_90"}, "'layout' is 'plain'; expected tiled"),
+            ]
+        ),
     ],
 )
 def test_an_entry_that_can_never_apply_is_named_and_the_others_serve(path, changes, message):
@@ -159,16 +171,16 @@ def test_an_entry_that_can_never_apply_is_named_and_the_others_serve(path, chang
     with pytest.warns(UserWarning) as caught:
         assert list(tuning.read(path)) == [FUSED, PORTABLE]
     (text,) = (str(warning.message) for warning in caught)
-    assert f"{path}, entry 1: it can never apply" in text and message in text and json.dumps(entry) in text
+    assert f"{path}, entry 1, {json.dumps(entry)}: it can never apply" in text and message in text
 
 
 def test_a_key_outside_config_is_named(path):
     clean = tuning.read(path)
     with_entry_1(path, {"splits": 4})
-    with pytest.warns(UserWarning, match="entry 1: 'splits' is ignored"):
+    with pytest.warns(UserWarning, match="entry 1, .*: 'splits' is unknown"):
         assert tuning.read(path) == clean
     path.write_text(json.dumps(json.loads(VERSION_1) | {"splits": 4}))
-    with pytest.warns(UserWarning, match="mine.json: 'splits' is ignored"):
+    with pytest.warns(UserWarning, match="mine.json: 'splits' is unknown"):
         assert tuning.read(path) == clean
 
 
@@ -183,10 +195,10 @@ def test_portable_entries_are_sound_for_any_gpu(path, arch):
 
 @needs_triton
 def test_adding_to_a_table_keeps_what_reading_passes_over(path):
-    config = tuning.read(path)[FUSED][4]._replace(splits=1)
+    config = tuning.read(path)[FUSED]._replace(splits=1)
     dead = with_entry_1(path, {"arch": "sm90", "note": "mine"})
-    earlier = tuning.document_of(path) | {"machine": "ours"}
-    written = json.loads(tuning.dumps({FUSED: {4: config}}, earlier))
+    earlier = json.loads(path.read_text()) | {"machine": "ours"}
+    written = json.loads(tune_table.dumps({FUSED: config}, earlier))
     assert written == earlier | {
         "entries": [earlier["entries"][0] | {"config": config._asdict()}, dead, earlier["entries"][2]]
     }
@@ -194,9 +206,7 @@ def test_adding_to_a_table_keeps_what_reading_passes_over(path):
 
 def test_a_home_directory_that_does_not_exist_is_named(monkeypatch):
     monkeypatch.setenv(tuning.VARIABLE, "~no-such-user/t.json")
-    with pytest.raises(
-        ValueError, match="tuning table ~no-such-user/t.json can't be read: ~no-such-user names no home"
-    ):
+    with pytest.raises(ValueError, match="tuning table ~no-such-user/t.json can't be read.*home directory"):
         mxfp4_gemm.gemm_a16wfp4(torch.ones(2, 32, dtype=torch.bfloat16), *mxfp4_gemm.quantize(torch.ones(3, 32)))
 
 
@@ -227,7 +237,7 @@ def test_an_entry_overrides_the_shipped_one_for_its_own_shapes_only(path, monkey
     untuned = plan_of(problem, target)
     monkeypatch.setenv(tuning.VARIABLE, str(path))
     tuned = plan_of(problem, target)
-    assert 4 in tuning.read(tuning.shipped_path("cdna4"))[FUSED]
+    assert FUSED in tuning.read(tuning.shipped_path("cdna4"))
     assert (tuned != untuned) == applies == (tuned.launches[0].grid == (90, 2, 1))
 
 
@@ -238,3 +248,60 @@ def test_an_entry_serves_one_architecture(path, monkeypatch, arch, applies):
     monkeypatch.setenv(tuning.VARIABLE, str(path))
     plan = plan_of(problem, backends.target_of(arch, 108))
     assert (plan.launches[0].grid == (128, 4, 1)) == applies
+
+
+# For each backend: its layout of prepared weights, and a config for each product that its heuristic would not choose.
+EXPERT_CONFIGS = {
+    "gfx950": ("shuffled", [{"block_m": m, "block_n": 32, "block_k": 128} for m in (64, 128)]),
+    "sm_90": ("tiled", [{"route": "bf16", "block_m": m} for m in (64, 128)]),
+    "gfx942": ("plain", [dict(block_m=m, block_n=32, block_k=128, splits=1, warps=4, stages=2) for m in (64, 128)]),
+}
+
+
+@pytest.fixture(params=EXPERT_CONFIGS)
+def heights(request, path, monkeypatch):
+    """The heights of a call's tiles, with entries for 9 to 16 rows on 4 experts of 256 by 64."""
+    offline = pytest.importorskip("offline", exc_type=ImportError)
+    target, (layout, configs) = offline.target_named(request.param), EXPERT_CONFIGS[request.param]
+    common = {"backend": target.backend, "arch": target.arch, "mode": "weight_only", "layout": layout}
+    shapes = {"n": 128, "k": 256, "m": 16, "experts": 4}, {"n": 256, "k": 64, "m": 16, "experts": 4}
+    entries = [common | shape | {"config": config} for shape, config in zip(shapes, configs, strict=True)]
+    path.write_text(json.dumps({"version": 1, "entries": entries}))
+    monkeypatch.setenv(tuning.VARIABLE, str(path))
+
+    def of(call):
+        launches = []
+        with offline.pretend(target, lambda step, tensors: launches.append(step.arguments)):
+            call()
+        specs = [spec for arguments in launches if (spec := arguments.get("SPEC") or arguments.get("LOOP"))]
+        return [getattr(spec.block_m, "value", spec.block_m) for spec in specs]
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "experts, tokens, among, choices, applies",
+    [
+        (4, 5, 4, {}, True),
+        (4, 8, 4, {}, True),
+        (4, 4, 4, {}, False),
+        (4, 9, 4, {}, False),
+        (5, 8, 5, {}, False),
+        (4, 32, 16, {}, True),  # a quarter of the picks are this rank's
+        (4, 8, 16, {}, False),
+        (4, 8, 4, {"batch_invariant": True}, False),
+    ],
+)
+def test_entries_for_experts_serve_both_products_of_a_layer(heights, experts, tokens, among, choices, applies):
+    arguments = expert_layers.layer(experts, hidden=256, inner=64, **choices)
+    expert_map = torch.arange(among) if among > experts else None
+    operands = expert_layers.routed(arguments, tokens, 2)
+    found = heights(lambda: mxfp4_gemm.Experts(**arguments)(*operands, expert_map=expert_map))
+    assert found == [64, 128] if applies else len(found) == 2 and max(found) < 64
+
+
+def test_they_serve_grouped_matmul_and_not_matmul(heights):
+    data, scales = expert_layers.layer(4, hidden=256, inner=64)["down"]
+    x, offsets = torch.ones(12, 64, dtype=torch.bfloat16), torch.tensor([3, 6, 9, 12], dtype=torch.int32)
+    assert heights(lambda: mxfp4_gemm.grouped_matmul(x, mxfp4_gemm.prepare_weight(data, scales), offsets)) == [128]
+    assert heights(lambda: mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data[0], scales[0]))) == [16]

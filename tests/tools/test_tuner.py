@@ -14,9 +14,10 @@ import mxfp4_gemm
 import offline
 import oracle
 import tune
+import tune_candidates
 import tune_cases
 import tune_compile
-import tune_search
+import tune_table
 from calls import QUANTIZE_INPUT
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import portable, tuning
@@ -26,7 +27,7 @@ from workload import Shape, Workload
 
 CPU = torch.device("cpu")
 AMPERE = offline.target_named("sm_80")
-KEY = tuning.Key("portable", "sm_80", "weight_only", "plain", 40, 256)
+KEY = tuning.Key("portable", "sm_80", "weight_only", "plain", 40, 256, 4)
 DEFAULT = Config(16, 64, 128, 1, 4, 3)
 SLOW, FAST, FASTEST = (Config(16, block_n, 128, 1, 4, 2) for block_n in (16, 32, 64))
 SPLIT = Config(16, 16, 128, 2, 4, 2)
@@ -87,13 +88,13 @@ class StandIn:
 def gpu(tmp_path, monkeypatch):
     stand_in = StandIn(tmp_path / "new" / "table.json")
     monkeypatch.setattr(portable, "default_config", lambda *_: DEFAULT)
-    monkeypatch.setattr(portable, "candidates", lambda *_: (each for each in stand_in.times if each != DEFAULT))
+    monkeypatch.setitem(tune_candidates.BY_BACKEND, "portable", lambda *_: list(stand_in.times))
     monkeypatch.setattr(tune, "Workers", lambda count: stand_in)
     return stand_in
 
 
 def test_the_fastest_is_written_and_the_package_then_uses_it(gpu, monkeypatch, capsys):
-    assert gpu.tune() == {KEY: {4: FASTEST}}
+    assert gpu.tune() == {KEY: FASTEST}
     printed = capsys.readouterr()
     assert "[1/1] (3, 40, 256) weight_only plain" in printed.err
     assert "2.00 µs, untuned 9.00 µs (4 configs, 0 rejected)" in printed.out
@@ -118,7 +119,7 @@ def test_the_fastest_is_written_and_the_package_then_uses_it(gpu, monkeypatch, c
 )
 def test_a_faulty_config_loses_however_fast(gpu, capsys, fault, reason):
     gpu.faults[FASTEST] = fault
-    assert gpu.tune() == {KEY: {4: FAST}}
+    assert gpu.tune() == {KEY: FAST}
     printed = capsys.readouterr()
     (line,) = (line for line in printed.err.splitlines() if "rejected" in line)
     assert "block_n=64 block_k=128" in line and reason in line and "1 rejected" in printed.out
@@ -128,37 +129,42 @@ def test_a_faulty_config_loses_however_fast(gpu, capsys, fault, reason):
 def test_a_config_that_relies_on_clean_scratch_is_rejected(gpu, monkeypatch, fault, winner):
     monkeypatch.setattr(torch, "empty", torch.zeros)
     gpu.times[SPLIT], gpu.faults[SPLIT] = 1.0, fault
-    assert gpu.tune() == {KEY: {4: winner}}
+    assert gpu.tune() == {KEY: winner}
 
 
 def test_the_longer_timing_decides(gpu):
     gpu.final_times[FASTEST] = 6.0
-    assert gpu.tune() == {KEY: {4: FAST}}
+    assert gpu.tune() == {KEY: FAST}
 
 
 def test_the_heuristic_competes_and_an_illegal_candidate_does_not(gpu, capsys):
     gpu.times |= {DEFAULT: 1.0, ILLEGAL: 0.5}
-    assert gpu.tune() == {KEY: {4: DEFAULT}}
+    assert gpu.tune() == {KEY: DEFAULT}
     assert "4 configs, 0 rejected" in capsys.readouterr().out
 
 
 def test_the_shipped_config_competes(gpu, monkeypatch, tmp_path):
-    (shipped := tmp_path / "shipped.json").write_text(tuning.dumps({KEY: {4: FAST}}))
+    (shipped := tmp_path / "shipped.json").write_text(tune_table.dumps({KEY: FAST}))
     monkeypatch.setattr(tuning, "shipped_path", lambda backend: shipped)
-    assert gpu.tune("3,40,256", "--limit", "2") == {KEY: {4: FAST}}
+    assert gpu.tune("3,40,256", "--limit", "2") == {KEY: FAST}
     assert set(gpu.ran) == {FAST, DEFAULT}
 
 
 def test_other_entries_are_kept(gpu):
     other = KEY._replace(arch="gfx942")
     gpu.output.parent.mkdir()
-    gpu.output.write_text(tuning.dumps({KEY: {4: SLOW, 64: SLOW}, other: {4: SLOW}}))
-    assert gpu.tune("3,40,256", "16,40,256") == {KEY: {4: FASTEST, 16: FASTEST, 64: SLOW}, other: {4: SLOW}}
+    gpu.output.write_text(tune_table.dumps({KEY: SLOW, KEY._replace(m=64): SLOW, other: SLOW}))
+    assert gpu.tune("3,40,256", "16,40,256") == {
+        KEY: FASTEST,
+        KEY._replace(m=16): FASTEST,
+        KEY._replace(m=64): SLOW,
+        other: SLOW,
+    }
     assert list(gpu.output.parent.iterdir()) == [gpu.output]
 
 
 def test_shapes_that_share_an_entry_are_tuned_once(gpu, capsys):
-    assert gpu.tune("5,40,256", "7,40,256", "6,40,256") == {KEY: {8: FASTEST}}
+    assert gpu.tune("5,40,256", "7,40,256", "6,40,256") == {KEY._replace(m=8): FASTEST}
     assert "[1/1] (7, 40, 256)" in capsys.readouterr().err
 
 
@@ -171,7 +177,7 @@ def test_an_interrupted_run_keeps_its_finished_cases(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "map", interrupt)
     with pytest.raises(KeyboardInterrupt):
         gpu.tune("3,40,256", "16,40,256")
-    assert tuning.read(gpu.output) == {KEY: {4: FASTEST}}
+    assert tuning.read(gpu.output) == {KEY: FASTEST}
 
 
 def test_with_no_right_config_it_fails_and_writes_nothing(gpu):
@@ -194,6 +200,10 @@ def test_a_file_that_is_no_table_is_left_alone(gpu, capsys):
     [
         ("4,64,100", "K a multiple of 32"),
         ("0,64,64", "positive sizes"),
+        ("--experts 4,8,2,64", "is not TOKENS,E,TOP_K,H,I"),
+        ("--experts 4,8,2,64,48", "H and I multiples of 32"),
+        ("--experts 4,8,9,64,64", "no more than the router chooses among"),
+        ("--experts 4,8,2,64,64 --mode prequantized", "on sm_80, no function takes"),
         ("--mode w8a8", "invalid choice"),
         ("--jobs 0", "not a positive integer"),
         ("--layout tiled", "on sm_80, no function takes"),
@@ -230,7 +240,8 @@ TILED = {(mode, "tiled") for mode in ("w4a4", "w4a8", "weight_only")}
     ],
 )
 def test_each_case_makes_the_problem_that_it_is_tuned_as(monkeypatch, arch, shape, forms):
-    target, work, y = offline.target_named(arch), Workload(shape, CPU), torch.empty(shape[:2], dtype=torch.bfloat16)
+    monkeypatch.setattr(tune_cases.timing, "copies_for", lambda size: 1)
+    target, work = offline.target_named(arch), Workload(shape, CPU)
     plan, planned = backends.module_of(target).plan, []
 
     def record(problem, target, config):
@@ -243,22 +254,43 @@ def test_each_case_makes_the_problem_that_it_is_tuned_as(monkeypatch, arch, shap
         cases = [case for case in cases if case.is_reachable(target)]
         assert {case[1:] for case in cases} == forms
         for case in cases:
-            problem, (call,) = tune_cases.make_calls(case, work, y, 1)
-            config = tune_search.legal_configs(problem, target)[-1]
-            with tune_search._using(config, problem, target):
+            _, (call,) = case.calls(work)
+            ((key, problem),) = tune_cases.products_of(call, target).items()
+            assert key[2:6] == (case.mode, case.layout, shape.n, shape.k)
+            config = tune_candidates.legal_configs(problem, target)[-1]
+            with tune_table.in_force({key: config}):
                 call()
             assert planned.pop() == (problem, config)
 
 
 @pytest.mark.parametrize("mode, layout", sorted(ON_TENSORS | SHUFFLED | PREPARED_PLAIN))
-def test_each_copy_of_the_weights_gives_the_product(mode, layout):
-    work, y = Workload(Shape(33, 48, 320), CPU), torch.empty(33, 48)
-    _, calls = tune_cases.make_calls(tune_cases.Case(work.shape, mode, layout), work, y, 2)
+def test_each_copy_of_the_weights_gives_the_product(mode, layout, monkeypatch):
+    monkeypatch.setattr(tune_cases.timing, "copies_for", lambda size: 2)
+    work = Workload(Shape(33, 48, 320), CPU)
+    y, calls = tune_cases.Case(work.shape, mode, layout).calls(work)
     assert calls[0].args[-1] is not calls[1].args[-1]
     for call in calls:
         y.fill_(torch.nan)
         call()
         oracle.assert_close(y, *oracle.product(work.x, work.data, work.scales, QUANTIZE_INPUT[mode]))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950", "sm_80"])
+def test_the_workers_compile_the_kernels_that_a_layer_then_launches(arch, monkeypatch):
+    monkeypatch.setattr(offline, "compile_launch", lambda *arguments: repr(offline.specialize(*arguments)[2:]))
+    target, case = offline.target_named(arch), tune_cases.ExpertCase(tune_cases.parse_layer("9,4,2,256,128"), "w4a8")
+    with offline.pretend(target, None):
+        call = case.calls(case.workload("cpu"))[1][-1]
+    products = tune_cases.products_of(call, target)
+    table = {key: tune_candidates.legal_configs(problem, target)[-1] for key, problem in products.items()}
+    assert [(key.n, key.k, key.m, key.experts) for key in table] == [(256, 256, 32, 4), (256, 128, 32, 4)]
+    with tune_table.in_force(table):
+        _, *launched, _ = (kernel for _, kernel in offline.compile_call(target, call))  # less routing and combining
+
+    compiled, describe = [], offline.compile_launch
+    monkeypatch.setattr(offline, "compile_launch", lambda *arguments: compiled.append(describe(*arguments)))
+    assert [tune_compile.compile_config(products[key], target, config) for key, config in table.items()] == [None] * 2
+    assert compiled == launched
 
 
 def test_a_worker_that_dies_fails_only_its_own_job():

@@ -1,5 +1,6 @@
 """Skips this folder where Triton is missing, or is a version whose output the interpreter has not been run on."""
 
+import functools
 import importlib
 import importlib.util
 
@@ -31,13 +32,8 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.fixture
-def force(tmp_path, monkeypatch):
-    """Makes calls of one shape use a config, as a user would: through a tuning table."""
-    from mxfp4_gemm.backends import tuning
+def force(force_config):
+    """Makes calls of one shape on gfx950 use a config."""
+    from .device import TARGET
 
-    def write(mode, layout, m, n, k, config):
-        table = {tuning.Key("cdna4", "gfx950", mode, layout, n, k): {tuning.bucket(m): config}}
-        (tmp_path / "table.json").write_text(tuning.dumps(table))
-        monkeypatch.setenv(tuning.VARIABLE, str(tmp_path / "table.json"))
-
-    return write
+    return functools.partial(force_config, TARGET)

@@ -17,7 +17,7 @@ from .device import TARGET
 
 TABLE = tuning.read(tuning.shipped_path("cdna4"))
 # One shape for each config of each mode and layout.
-DISTINCT = {(key.mode, key.layout, config): (m, key.n, key.k) for key in TABLE for m, config in TABLE[key].items()}
+DISTINCT = {(key.mode, key.layout, config): (key.m, key.n, key.k) for key, config in TABLE.items()}
 
 
 def _name(mode, layout, config):

@@ -4,7 +4,6 @@
     Config                                  a NamedTuple of ints, bools and strings: one way to run a GEMM, in tiles of
                                             `block_m` rows
     default_config(problem, target)         the heuristic
-    candidates(problem, target)             what the tuner tries
     why_illegal(config, problem, target)    a reason, or None; the tuner, the tables and the hints all go by it
     plan(problem, target, config)           the launches; it obeys `problem.forced_span` whatever the config says
 
@@ -44,8 +43,17 @@ class Backend(NamedTuple):
     dependent_launch: bool = False  # its launches may start before the one before them ends
     one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
     row_limit: Callable[[Problem], int | None] = lambda problem: None  # more rows than this are taken in chunks
-    upgrade: Callable[[dict[str, Any]], dict[str, Any]] = lambda values: values  # a config from an older table
     follow_hints: Callable[[Any, Problem, Target], Any] = lambda config, problem, target: config
+
+
+def why_unlisted(config: Any, choices: dict[str, Any]) -> str | None:
+    """For `why_illegal`. `choices` has the values that each field may take, as a tuple or a range."""
+    for name, values in choices.items():
+        if getattr(config, name) not in values:
+            return f"{name} must be " + (
+                f"{values[0]} to {values[-1]}" if type(values) is range else f"one of {values}"
+            )
+    return None
 
 
 def has_triton() -> bool:

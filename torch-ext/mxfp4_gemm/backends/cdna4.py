@@ -1,7 +1,5 @@
 """The gfx950 (MI355X) backend: matrix instructions on FP4 and FP8, with x quantised by the hardware converts."""
 
-import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,7 +17,7 @@ from ..gemm.cdna4.quantize import quantize_kernel
 from ..spec import hints
 from ..spec.plan import Buffer, Launch, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
-from . import Backend, Quantizer, passes
+from . import Backend, Quantizer, passes, why_unlisted
 from .schedule import schedule, sources
 
 
@@ -62,9 +60,12 @@ _CHOICES = {
     "block_m": (4, 8, 16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (128, 256, 512, 1024),
+    "splits": range(1, 65),
     "warps": (2, 4, 8),
     "stages": (1, 2, 3),
+    "group": range(1, 65),
     "mfma": (16, 32),
+    "waves_per_eu": range(9),
 }
 _HINTS = {
     "BLOCK_SIZE_M": "block_m",
@@ -131,11 +132,8 @@ def _single_loads(config: Config, problem: Problem) -> int:
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
-    for name, choices in _CHOICES.items():
-        if getattr(config, name) not in choices:
-            return f"{name} must be one of {choices}"
-    if not (1 <= config.splits <= 64 and 1 <= config.group <= 64 and 0 <= config.waves_per_eu <= 8):
-        return "splits and group must be 1 to 64, and waves_per_eu 0 to 8"
+    if reason := why_unlisted(config, _CHOICES):
+        return reason
     if config.two_pass and problem.x.quantize_to is not Format.MXFP4:
         return "two_pass is only for w4a4"
     if config.mfma == 32 and min(config.block_m, config.block_n) < 32:
@@ -193,7 +191,7 @@ def _cycles(config: Config, problem: Problem, target: Target) -> float:
     return cycles
 
 
-def _ranked(problem: Problem, target: Target) -> list[Config]:
+def ranked(problem: Problem, target: Target) -> list[Config]:
     """Each tile with its best split, the fastest by estimate first."""
     m, best = next_power_of_two(problem.m), []
     for two_pass in (False, True) if problem.x.quantize_to is Format.MXFP4 else (False,):
@@ -211,23 +209,11 @@ def _ranked(problem: Problem, target: Target) -> list[Config]:
 
 
 def default_config(problem: Problem, target: Target) -> Config:
-    config = _ranked(problem, target)[0]
+    config = ranked(problem, target)[0]
     steps, programs = _grid(config, problem)
     # A program with a compute unit to itself has no neighbour to hide latency behind, but has all the registers.
     deeper = config._replace(stages=3, waves_per_eu=1)
     return deeper if steps > 1 and programs <= target.units and not why_illegal(deeper, problem, target) else config
-
-
-def candidates(problem: Problem, target: Target) -> Iterator[Config]:
-    for config in _ranked(problem, target)[:5]:
-        splits = sorted({max(config.splits // 2, 1), config.splits, min(2 * config.splits, cdiv(problem.k, 512))})
-        for count, stages, waves in itertools.product(splits, (2, 3), (0, 1)):
-            yield config._replace(splits=count, stages=stages, waves_per_eu=waves)
-        yield config._replace(warps=8)
-        yield config._replace(mfma=32)
-        yield config._replace(group=8)
-        yield config._replace(block_k=2 * config.block_k)
-        yield config._replace(stream_weights=not config.stream_weights)
 
 
 def follow_hints(config: Config, problem: Problem, target: Target) -> Config:

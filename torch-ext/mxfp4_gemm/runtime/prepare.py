@@ -60,8 +60,8 @@ class Prepared(NamedTuple):
 
 
 @functools.cache
-def _table(path: str | Path | None) -> tuning.Table:
-    return tuning.read(tuning.expand_home(Path(path))) if path else {}
+def _table(path: str | Path | None) -> dict[tuning.Key, Any]:
+    return tuning.read(path) if path else {}
 
 
 @functools.lru_cache(_CACHED_CONFIGS)

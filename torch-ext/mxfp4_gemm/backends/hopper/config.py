@@ -1,6 +1,6 @@
 """The ways to run a GEMM on Hopper, and which of them fit the chip."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...formats.mxfp4 import BLOCK, BLOCK_BYTES
 from ...formats.prepared import PLAIN, TILED
@@ -11,7 +11,7 @@ from ...gemm.hopper.segments import deal
 from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Target
 from ...spec.problem import Format, Problem
-from .. import passes
+from .. import passes, why_unlisted
 from .library import why_not_library
 
 _SHARED_BYTES = 228 * 1024  # of one SM
@@ -54,18 +54,11 @@ _CHOICES = {
     "block_m": (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
     "block_k": (128, 256, 512),
     "groups": (1, 2),
+    "splits": range(1, 65),
+    "stages": range(1, 17),
     "resident": (1, 2, 3, 4),
     "held_waves": (0, 1),
 }
-_SPLITS_FOR_TAIL = 2
-
-
-def upgrade(values: dict[str, Any]) -> dict[str, Any]:
-    """A table's config in today's fields. Version 1.0 had `tail`, a second launch that halved the last wave's tiles."""
-    if not isinstance(values.get("tail"), bool):
-        return values
-    others = {name: value for name, value in values.items() if name != "tail"}
-    return others | {"splits": _SPLITS_FOR_TAIL} if values["tail"] else others
 
 
 class Grid(NamedTuple):
@@ -161,11 +154,8 @@ def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
-    for name, choices in _CHOICES.items():
-        if getattr(config, name) not in choices:
-            return f"{name} must be one of {choices}"
-    if not (1 <= config.splits <= 64 and 1 <= config.stages <= 16):
-        return "splits must be 1 to 64, and stages 1 to 16"
+    if reason := why_unlisted(config, _CHOICES):
+        return reason
     if config.route == "mma" and (config.block_m > _MOST_MMA_TOKENS or (config.block_k, config.groups) != _MMA_STEP):
         return f"mma needs a block_m of at most {_MOST_MMA_TOKENS}, and {_MMA_STEP} as block_k and groups"
     if config.route == "mma" and problem.batch_invariant:

@@ -2,10 +2,12 @@
 
 Times are in microseconds. The constants are a least-squares fit to 2,600 timings of six layers on an H100 80GB HBM3,
 with a cold cache and a plain kernel before each call. W4A4's two tallest tiles were timed on one of them.
+`tools/fit_hopper.py` takes such timings, and fits `TILES` and `COSTS` to them.
 """
 
 import math
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from ...formats.sizes import cdiv, round_up, size_class
@@ -70,61 +72,86 @@ _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
 _UNEVEN_ROWS = 768  # of an expert, from which routing varies too much to tell how full its last tile is
 _SHORT_K = 512  # which a low tile takes in one step
 
-_LAUNCH, _STORE = 1.96, 0.00319  # the second for each token of each group, as are the others "by size"
-_FIRST_STEP = 1.0  # for 1024 of K: nothing overlaps its loads
-_WEIGHTS_PER_MICROSECOND = 3.21e6 * 32 / 17  # out of memory
-_SECOND_MULTIPLY, _SECOND_PLANE = 0.3, 1 / 56  # for 1024 of K: for each group, and by size
-# A busy chip lowers its clock, and more so in a long call.
-_BUSY, _BUSY_AND_LONG, _LONG = 0.0957, 0.101, 300
-# Handing sums over: once, and again by size; then for each program that hands over to the same one.
-_EXCHANGE, _EXCHANGE_BY_SIZE, _PARTNER, _PARTNER_BY_SIZE = 0.75, 0.00575, 0.25, 0.00234
-# Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
-_STRADDLE, _STRADDLE_BY_SIZE, _L2_MISSES, _L2_BYTES = 0.27, 0.00351, 0.0247, 25e6
-# SMs that read the same part of x at once share the trip to L2. Those of a split don't, which slows narrow tiles most.
-_APART = 0.000434
-_PASS, _PASS_ELEMENT, _PASS_ROW = 0.479, 9.94e-7, 0.121  # over x. The last is for 1024 of FP8's one program for a row
-_LIBRARY, _LIBRARY_PRODUCT, _LIBRARY_WEIGHT, _LIBRARY_X = 10.5, 1.54e-9, 0.44e-6, 0.68e-6
-# The height of cuBLAS's tiles, and a time for each column, as its last wave is seldom full.
-_LIBRARY_ROWS, _LIBRARY_LAST_WAVE = 128, 0.5e-3
-_CANDIDATES = 12
+_LONG, _L2_BYTES = 300, 25e6  # the call that lowers the clock most, and what L2 holds of x
+_LIBRARY_ROWS = 128  # the height of cuBLAS's tiles
+
+# "By size" is for each token of each group.
+COSTS = SimpleNamespace(
+    launch=1.96,
+    store=0.00319,  # by size
+    first_step=1.0,  # for 1024 of K: nothing overlaps its loads
+    weights_per_microsecond=3.21e6 * 32 / 17,  # out of memory
+    second_multiply=0.3,  # for 1024 of K, in each group
+    second_plane=1 / 56,  # for 1024 of K, by size
+    # A busy chip lowers its clock, and more so in a long call.
+    busy=0.0957,
+    busy_and_long=0.101,
+    # Handing sums over: once, then for each program that hands over to the same one.
+    exchange=0.75,
+    exchange_by_size=0.00575,
+    partner=0.25,
+    partner_by_size=0.00234,
+    # Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
+    straddle=0.27,
+    straddle_by_size=0.00351,
+    l2_misses=0.0247,
+    # SMs that read the same part of x at once share the trip to L2. Those of a split don't, which slows narrow tiles.
+    apart=0.000434,
+    # The pass over x.
+    pass_launch=0.479,
+    pass_element=9.94e-7,
+    pass_row=0.121,  # for 1024 of K, where FP8 has one program for a row
+    # The route through cuBLAS. All but the first are for each column of x.
+    library=10.5,
+    library_product=1.54e-9,
+    library_weight=0.44e-6,
+    library_x=0.68e-6,
+    library_last_wave=0.5e-3,  # which is seldom full
+)
 
 
-def _time(config: Config, tile: Tile, problem: Problem, target: Target) -> float:
+def _library_time(problem: Problem, costs: SimpleNamespace) -> float:
+    m, n = round_up(problem.m, _LIBRARY_ROWS), problem.n
+    column = costs.library_product * m * n + costs.library_weight * n + costs.library_x * m + costs.library_last_wave
+    return costs.library + column * problem.k
+
+
+def estimate(
+    config: Config, tile: Tile | None, problem: Problem, target: Target, costs: SimpleNamespace = COSTS
+) -> float:
+    if tile is None:
+        return _library_time(problem, costs)
     m, n, k, size = size_class(problem.m), problem.n, problem.k, tile.block_m * tile.groups
     grid = grid_of(config, problem, target, cdiv(m, tile.block_m))
     work, thousands = grid.deal, config.block_k / 1024
     left = work.length * work.sharers + work.longer  # steps after the waves
     resident, sharing = cdiv(grid.programs, target.units), cdiv(work.sharers, target.units)
-    extra = (passes.planes(problem) - 1) * size * _SECOND_PLANE
+    extra = (passes.planes(problem) - 1) * size * costs.second_plane
     if tile.route not in FP8_ROUTES and not problem.weight_info.moderate_scales:
-        extra += _SECOND_MULTIPLY * tile.groups
+        extra += costs.second_multiply * tile.groups
     alone, shared = tile.alone + extra, tile.shared + extra
 
     run = cdiv(left, work.sharers) * thousands * max(alone, sharing * shared)
     loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
     busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
-    time = _LAUNCH + _FIRST_STEP * thousands + _STORE * size * resident * (work.waves + bool(left))
+    time = costs.launch + costs.first_step * thousands + costs.store * size * resident * (work.waves + bool(left))
     if left and (pieces := work.sharers * grid.steps / left) != 1:
         time += (
-            _EXCHANGE + _EXCHANGE_BY_SIZE * size * sharing + (_PARTNER + _PARTNER_BY_SIZE * size) * max(pieces - 1, 0)
+            costs.exchange
+            + costs.exchange_by_size * size * sharing
+            + (costs.partner + costs.partner_by_size * size) * max(pieces - 1, 0)
         )
-        loop += _APART * run * tile.block_m / tile.groups**2
+        loop += costs.apart * run * tile.block_m / tile.groups**2
         if not pieces.is_integer():
-            time += _STRADDLE + _STRADDLE_BY_SIZE * size * sharing
-            loop += _L2_MISSES * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)
-    loop *= 1 + busy**2 * (_BUSY + _BUSY_AND_LONG * min(loop / _LONG, 1))
-    time += math.hypot(loop**2, (n * k / _WEIGHTS_PER_MICROSECOND) ** 2) ** 0.5  # the longer, or a little more
+            time += costs.straddle + costs.straddle_by_size * size * sharing
+            loop += costs.l2_misses * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)
+    loop *= 1 + busy**2 * (costs.busy + costs.busy_and_long * min(loop / _LONG, 1))
+    time += math.hypot(loop**2, (n * k / costs.weights_per_microsecond) ** 2) ** 0.5  # the longer, or a little more
     if problem.stack and problem.stack.offsets and m >= _UNEVEN_ROWS:
         time *= m / round_up(m, tile.block_m)
     if not takes_x_as_it_is(problem):
-        time += _PASS + _PASS_ELEMENT * m * k + _PASS_ROW * k / 1024 * (tile.route == "fp8")
+        time += costs.pass_launch + costs.pass_element * m * k + costs.pass_row * k / 1024 * (tile.route == "fp8")
     return time
-
-
-def _library_time(problem: Problem) -> float:
-    m, n = round_up(problem.m, _LIBRARY_ROWS), problem.n
-    column = _LIBRARY_PRODUCT * m * n + _LIBRARY_WEIGHT * n + _LIBRARY_X * m + _LIBRARY_LAST_WAVE
-    return _LIBRARY + column * problem.k
 
 
 def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
@@ -153,24 +180,12 @@ def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
                 yield config._replace(held_waves=1)
 
 
-def _ranked(problem: Problem, target: Target) -> list[Config]:
-    """The fastest by estimate first."""
-    times = {
-        config: _time(config, tile, problem, target) for tile in TILES for config in _configs(tile, problem, target)
-    }
-    if why_illegal(library := Config(route="library"), problem, target) is None:
-        times[library] = _library_time(problem)
-    return sorted(times, key=times.__getitem__)
+def options(problem: Problem, target: Target) -> dict[Config, Tile | None]:
+    """The configs that the heuristic weighs, each with its tile. The route through cuBLAS has none."""
+    tiled = {config: tile for tile in TILES for config in _configs(tile, problem, target)}
+    return {**tiled} if why_illegal(library := Config(route="library"), problem, target) else {**tiled, library: None}
 
 
 def default_config(problem: Problem, target: Target) -> Config:
-    return _ranked(problem, target)[0]
-
-
-def candidates(problem: Problem, target: Target) -> Iterator[Config]:
-    """The best by estimate of those that launch different work."""
-    distinct: dict[object, Config] = {}
-    for config in _ranked(problem, target):
-        grid = grid_of(config, problem, target, cdiv(problem.m, config.block_m))
-        distinct.setdefault((config._replace(splits=1, held_waves=0), grid.deal), config)
-    return iter(list(distinct.values())[:_CANDIDATES])
+    tiles = options(problem, target)
+    return min(tiles, key=lambda config: estimate(config, tiles[config], problem, target))

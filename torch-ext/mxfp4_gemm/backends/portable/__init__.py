@@ -3,10 +3,10 @@
 from ...formats.prepared import TILED, WOVEN
 from .. import Backend, passes
 from .chips import chip_of
-from .config import Config, candidates, default_config, why_illegal
+from .config import Config, default_config, why_illegal
 from .launches import plan
 
-__all__ = ["BACKEND", "Config", "candidates", "default_config", "plan", "why_illegal"]
+__all__ = ["BACKEND", "Config", "default_config", "plan", "why_illegal"]
 
 BACKEND = Backend(
     layout=lambda target: TILED if chip_of(target).amd else WOVEN,

@@ -1,8 +1,6 @@
-"""The portable backend's configs: which are legal, the heuristic, and what the tuner tries."""
+"""The portable backend's configs: which are legal, and the heuristic."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...formats.mxfp4 import BLOCK
@@ -10,11 +8,18 @@ from ...formats.sizes import cdiv
 from ...formats.tiled import TILE_K
 from ...spec.plan import Target
 from ...spec.problem import Problem
-from .. import passes
+from .. import passes, why_unlisted
 from . import library
 from .chips import chip_of
 
-_FEWEST_LIBRARY_ROWS = 128  # with which the tuner tries that route
+_CHOICES = {
+    "block_m": (8, 16, 32, 64, 128),
+    "block_n": (16, 32, 64, 128, 256),
+    "block_k": (64, 128, 256, 512),
+    "splits": range(1, 65),
+    "warps": (2, 4, 8),
+    "stages": range(1, 7),
+}
 _SHORTEST_LIBRARY_SUM = 1024  # with a shorter K, the pass over the sums takes longer than the library saves
 _MOST_SPLITS, _MOST_PARTIAL_BYTES = 16, 24_000_000
 _WAITING = 0.5  # how much longer a step takes where no other program hides its loads
@@ -50,13 +55,8 @@ def fitted(config: Config, problem: Problem, target: Target) -> Config:
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
-    block_m, block_n, block_k, splits, warps, stages, _ = config
-    if block_m not in (8, 16, 32, 64, 128) or block_n not in (16, 32, 64, 128, 256):
-        return "block_m must be a power of two from 8 to 128, and block_n from 16 to 256"
-    if block_k not in (64, 128, 256, 512):
-        return "block_k must be 64, 128, 256 or 512"
-    if warps not in (2, 4, 8) or not 1 <= stages <= 6 or not 1 <= splits <= 64:
-        return "warps must be 2, 4 or 8, stages 1 to 6, and splits 1 to 64"
+    if reason := why_unlisted(config, _CHOICES):
+        return reason
     if config.library:
         return library.why_not(problem, target)
     if _shared_bytes(fitted(config, problem, target), problem) > chip_of(target).shared_bytes:
@@ -91,13 +91,3 @@ def default_config(problem: Problem, target: Target) -> Config:
     if rows and problem.m > rows and problem.k >= _SHORTEST_LIBRARY_SUM and not library.why_not(problem, target):
         return config._replace(library=True)
     return config._replace(splits=_splits(config, problem, target))
-
-
-def candidates(problem: Problem, target: Target) -> Iterator[Config]:
-    default = default_config(problem, target)
-    if problem.m >= _FEWEST_LIBRARY_ROWS:
-        yield default._replace(library=True)
-    splits = {max(default.splits // 2, 1), default.splits, min(2 * default.splits, cdiv(problem.k, 512))}
-    rows = {default.block_m, 2 * default.block_m if problem.m > default.block_m else max(default.block_m // 2, 8)}
-    tiles = itertools.product(rows, (64, 128, 256), (128, 256), splits, (4, 8), (2, 3, 4))
-    yield from itertools.starmap(Config, tiles)
