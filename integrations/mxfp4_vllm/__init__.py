@@ -1,12 +1,19 @@
 """A vLLM plugin that serves MXFP4 linear layers and experts through `mxfp4_gemm`, if MXFP4_GEMM_VLLM asks for it."""
 
-import logging
 import os
 from importlib import metadata
 
 VARIABLE = "MXFP4_GEMM_VLLM"
 # Each value's `quantize_input`. None follows the checkpoint's config.
-MODES = {"1": None, "fp8": "fp8", "weight-only": False}
+_MODES: dict[str, bool | str | None] = {
+    "1": None,
+    "true": None,
+    "yes": None,
+    "on": None,
+    "fp8": "fp8",
+    "weight-only": False,
+}
+_OFF = ("", "0", "false", "no", "off")
 _RELEASE = "0.35"
 
 __all__ = ["register"]
@@ -14,11 +21,11 @@ __all__ = ["register"]
 
 def register() -> None:
     """vLLM calls this in each of its processes."""
-    value = os.environ.get(VARIABLE, "")
-    if value not in MODES:
-        if value not in ("", "0"):
-            logging.getLogger(__name__).warning("%s is %r, so it is off; expected one of %s", VARIABLE, value, [*MODES])
+    value = os.environ.get(VARIABLE, "").strip().lower()
+    if value in _OFF:
         return
+    if value not in _MODES:
+        raise ValueError(f"{VARIABLE} is {os.environ[VARIABLE]!r}; expected 1, fp8, weight-only or 0")
     if (found := metadata.version("vllm")).split(".")[:2] != _RELEASE.split("."):
         raise RuntimeError(
             f"{VARIABLE} needs vLLM {_RELEASE}, as it uses that release's internals, but vLLM is {found}. "
@@ -26,4 +33,4 @@ def register() -> None:
         )
     from . import internals
 
-    internals.install()
+    internals.install(_MODES[value])

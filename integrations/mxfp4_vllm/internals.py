@@ -1,15 +1,19 @@
 """All that touches vLLM, whose classes change with each release. `register` has checked which one this is.
 
 Each writer's config class is replaced by a subclass. That uses vLLM's own rules to find a layer's entry in the
-checkpoint's config, and where the weights are MXFP4 it offers the layer to the `Session`.
+checkpoint's config, and where the weights are MXFP4 it offers the layer to the `Session`. vLLM has no hook for a model
+as a whole, so `install` wraps the functions that build one and that reload its weights.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -18,14 +22,18 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear import get_linear_transform_schemes
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Static
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload import inplace, layerwise
 from vllm.model_executor.parameter import GroupQuantScaleParameter, ModelWeightParameter, PerTensorScaleParameter
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from .layers import Dense, Routed
-from .session import Engine, Options, Session
+from .session import Engine, Options, Session, stale_graphs, warn_of_no_layers
+from .tensors import BYTES, TensorCheck, Tensors
 
 Tensor = torch.Tensor
 BLOCK = 32
@@ -67,7 +75,7 @@ class Scheme:
 
     def __init__(self, session: Session, name: str, options: Options, data: str, calibrated: bool) -> None:
         self._data, self._calibrated = data, calibrated
-        self._dense = Dense(session, name, options, data, replace_parameter)
+        self.dense = Dense(session, name, options, data, replace_parameter)
 
     def create_weights(
         self, layer: Any, output_partition_sizes: list[int], input_size_per_partition: int, weight_loader: Any, **_: Any
@@ -86,10 +94,10 @@ class Scheme:
             layer.register_parameter("input_scale", PerTensorScaleParameter(data=scales, weight_loader=weight_loader))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._dense.prepare(layer)
+        self.dense.prepare(layer)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._dense(layer, x, bias)
+        return self.dense(layer, x, bias)
 
 
 class _Kernel(modular_kernel.FusedMoEExpertsModular):
@@ -138,7 +146,7 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def __init__(self, moe: Any, routed: Routed, calibrated: bool) -> None:
         super().__init__(moe)
-        self._routed, self._calibrated = routed, calibrated
+        self.routed, self._calibrated = routed, calibrated
 
     def maybe_roundup_sizes(self, *sizes: Any, **named: Any) -> tuple[int, int]:
         hidden, inner = super().maybe_roundup_sizes(*sizes, **named)
@@ -154,7 +162,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         **attributes: Any,
     ) -> None:
         layer.num_experts, layer.params_dtype, inner = num_experts, params_dtype, intermediate_size_per_partition
-        tensors, names = {}, self._routed.names
+        tensors, names = {}, self.routed.names
         for ours, theirs, n, k in ("gate_up", "w13", 2 * inner, hidden_size), ("down", "w2", hidden_size, inner):
             tensors[names[f"{ours}_weight"]] = _bytes(num_experts, n, k // 2)
             tensors[names[f"{ours}_weight_scale"]] = _bytes(num_experts, n, k // BLOCK)
@@ -170,16 +178,16 @@ class ExpertsMethod(FusedMoEMethodBase):
         return FUSED_MOE_UNQUANTIZED_CONFIG  # tokens travel as they are
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._routed.prepare(layer, self.moe.experts_per_token, self.moe.dp_size * self.moe.pcp_size)
+        self.routed.prepare(layer, self.moe.experts_per_token, self.moe.dp_size * self.moe.pcp_size)
         if self.moe_kernel is None:  # type: ignore[has-type]
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-            tables, own = layer._expert_routing_tables(), {"routed": self._routed}
+            tables, own = layer._expert_routing_tables(), {"routed": self.routed}
             self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, _Kernel, tables, experts_kwargs=own)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
         return self.moe_kernel.apply(
             x,
-            *(getattr(layer, self._routed.names[name]) for name in ("gate_up_weight", "down_weight")),
+            *(getattr(layer, self.routed.names[name]) for name in ("gate_up_weight", "down_weight")),
             topk_weights,
             topk_ids,
             activation=layer.activation,
@@ -203,16 +211,21 @@ def _gate(moe: Any) -> Options | None:
     return gates.get(moe.activation.value)
 
 
+def _rotated_experts(name: str) -> ValueError:
+    return ValueError(f"{name} has a rotation at run time, which vLLM can't apply to experts; expected none there")
+
+
 class _Offering:
     """What the config classes share."""
 
     _data: ClassVar[str] = "weight"  # what the writer calls a layer's packed weights
     _reads_gpt_oss: ClassVar[bool] = True
+    quantize_input: ClassVar[bool | str | None] = None  # the user's choice, which `install` sets
     _own_session: Session | None = None
 
     @property
     def _session(self) -> Session:
-        self._own_session = self._own_session or Session(_engine(self))
+        self._own_session = self._own_session or Session(_engine(self), self.quantize_input)
         return self._own_session
 
     def __getstate__(self) -> dict[str, Any]:
@@ -247,8 +260,17 @@ class _Offering:
 
 
 class _OfferingExperts(_Offering):
+    _stated: dict[str, Any] = {}  # the checkpoint's config, of which vLLM keeps nothing
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        made = super().from_config(config)  # type: ignore[misc]
+        made._stated = config
+        return made
+
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        ours = isinstance(layer, RoutedExperts) and self._experts(layer, prefix, {"quant_method": "mxfp4"}, False)
+        config = self._stated | {"quant_method": "mxfp4"}
+        ours = isinstance(layer, RoutedExperts) and self._experts(layer, prefix, config, False)
         return ours or super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
 
@@ -271,22 +293,30 @@ class CompressedTensors(_Offering, CompressedTensorsConfig):
         keys = ("weights", "input_activations", "output_activations")
         group = {key: found[key].model_dump(mode="json") for key in keys if found.get(key)} | {"targets": ["Linear"]}
         x = found.get("input_activations")
-        return self.config | {"quant_method": self.get_name(), "config_groups": {"own": group}}, bool(
-            x and not x.dynamic
-        )
+        own = {"quant_method": self.get_name(), "config_groups": {"own": group}, "transform_config": None}
+        return self.config | own, bool(x and not x.dynamic)
 
     def get_scheme(self, layer: nn.Module, layer_name: str | None = None) -> Any:
         entry = layer_name and self._entry(layer, layer_name)
-        ours = layer_name and entry and self._scheme(layer_name, entry[0] | {"transform_config": None}, entry[1])
+        ours = layer_name and entry and self._scheme(layer_name, *entry)
         return ours or super().get_scheme(layer, layer_name)
+
+    def _refuse_transforms(self, matrices: list[str]) -> None:
+        """vLLM applies them around linear layers, and passes over those of experts."""
+        as_written = nn.Linear(1, 1, device="meta")  # the writer's targets may name this class
+        for name in matrices:
+            if any(get_linear_transform_schemes(as_written, name, self.transform_config, {})):
+                raise _rotated_experts(name)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, RoutedExperts) and layer.ckpt_up_proj_name:
             self._add_fused_moe_to_target_scheme_map()
             parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
             first, *others = (self._entry(layer, f"{prefix}.0.{part}") for part in parts)
-            if first and all(other == first for other in others) and (ours := self._experts(layer, prefix, *first)):
-                return ours
+            if first and all(other == first for other in others):
+                self._refuse_transforms([f"{prefix}.0.{part}" for part in parts])
+                if ours := self._experts(layer, prefix, *first):
+                    return ours
         return super().get_quant_method(layer, prefix)
 
 
@@ -301,15 +331,15 @@ class Quark(_Offering, QuarkConfig):
                 own = self._find_matched_config(prefix, type(layer))
                 x = self._unwrap_single_quant_config(own.get("input_tensors"))
                 own = own | {"weight": self._unwrap_single_quant_config(own["weight"]), "input_tensors": x}
-                config, calibrated = (
-                    {"quant_method": self.get_name(), "global_quant_config": own},
-                    bool(x and not x.get("is_dynamic")),
-                )
+                # vLLM applies the rotations whose tensors it has found, and no other algorithm.
+                algorithms = None if self.input_rotation_sizes else self.quant_config.get("algo_config")
+                config = {"quant_method": self.get_name(), "global_quant_config": own, "algo_config": algorithms}
+                calibrated = bool(x and not x.get("is_dynamic"))
                 if isinstance(layer, LinearBase):
                     self._offered = self._scheme(prefix, config, calibrated)
-                elif ours := self._experts(
-                    layer, prefix, config | {"algo_config": self.quant_config.get("algo_config")}, calibrated
-                ):
+                elif rotated := [name for name in self.input_rotation_sizes if name.startswith(f"{prefix}.")]:
+                    raise _rotated_experts(rotated[0])
+                elif ours := self._experts(layer, prefix, config, calibrated):
                     return ours
         return super().get_quant_method(layer, prefix)
 
@@ -318,7 +348,107 @@ class Quark(_Offering, QuarkConfig):
         return offered or super().init_scheme(*arguments, **options)
 
 
-def install() -> None:
-    configs = {"compressed-tensors": CompressedTensors, "quark": Quark, "mxfp4": Mxfp4, "gpt_oss_mxfp4": GptOss}
-    for name, config in configs.items():
+_CONFIGS = {"compressed-tensors": CompressedTensors, "quark": Quark, "mxfp4": Mxfp4, "gpt_oss_mxfp4": GptOss}
+
+
+def _served(model: nn.Module) -> dict[nn.Module, Dense | Routed]:
+    served: dict[nn.Module, Dense | Routed] = {}
+    for layer in model.modules():
+        if isinstance(scheme := getattr(layer, "scheme", None), Scheme):
+            served[layer] = scheme.dense
+        elif isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, ExpertsMethod):
+            served[layer] = layer.quant_method.routed
+    return served
+
+
+def _parameter_names(model: nn.Module) -> list[str]:
+    """Those that it has, and those that it was built with and has dropped since they were loaded."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for prefix, layer in model.named_modules():
+        built_with, _ = layerwise.get_layerwise_info(layer).restore_metadata
+        names += (f"{prefix}.{name}" for name in built_with)
+    return names
+
+
+def _why_none_is_served(method: str | None, quant_config: Any) -> str:
+    if method is None:
+        return "its config has no quantization_config"
+    if method not in _CONFIGS:
+        return f"its quant_method is {method!r}, and the plugin reads only {', '.join(_CONFIGS)}"
+    session = getattr(quant_config, "_own_session", None)
+    return "; ".join(session.reasons if session else ()) or "its config gives no linear layer or experts MXFP4 weights"
+
+
+def _create_model(
+    loader: Any, create: Callable[..., Any], vllm_config: Any, model_config: Any, prefix: str = ""
+) -> Any:
+    stated = model_config.hf_config
+    if getattr(stated, "quantization_config", None) is None and getattr(stated, "compression_config", None):
+        # vLLM builds the layers from either key, but models such as gpt-oss choose how to load by this one alone.
+        stated.quantization_config = stated.compression_config
+    model = create(loader, vllm_config, model_config, prefix)
+    if not _served(model):
+        warn_of_no_layers(model_config.model, _why_none_is_served(model_config.quantization, vllm_config.quant_config))
+    if model_config.quantization in (None, *_CONFIGS):
+        check, load = TensorCheck(_parameter_names(model)), model.load_weights
+        model.load_weights = lambda weights, *others, **named: load(check(weights), *others, **named)
+    return model
+
+
+@torch.no_grad()
+def _check_graphs_follow(model: Any, weights: Tensors) -> None:
+    """Loads each packed layer into stand-ins, so that the model doesn't change."""
+    layerwise.initialize_layerwise_reload(model, defer_processing=True)
+    try:
+        model.load_weights((key, tensor) for key, tensor in weights if tensor.dtype in BYTES)
+        for layer, ours in _served(model).items():
+            info = layerwise.get_layerwise_info(layer)
+            layerwise.materialize_layer(layer, info)
+            for name, call in info.loaded_weights:
+                call.arguments["param"] = stand_in = getattr(layer, name)
+                layerwise._get_original_loader(stand_in)(*call.args, **call.kwargs)
+            if info.loaded_weights and not ours.graphs_follow(layer):
+                raise stale_graphs(ours.name)
+            _restore(layer)  # frees the stand-ins
+    finally:
+        for layer in model.modules():
+            _restore(layer)
+
+
+def _restore(layer: nn.Module) -> None:
+    info = layerwise.get_layerwise_info(layer)
+    if info.can_load():
+        layerwise._place_kernel_tensors(layer, info)
+        info.reset()
+
+
+def _raise_on_all_ranks(fault: Exception | None) -> None:
+    for group in get_tp_group(), get_pp_group():
+        faults = [None] * group.world_size
+        torch.distributed.all_gather_object(faults, fault, group=group.cpu_group)
+        fault = fault or next(filter(None, faults), None)
+    if fault:
+        raise fault
+
+
+def _reload(reload: Callable[..., None], vllm_config: Any, model: Any, weights: Tensors, from_checkpoint: bool) -> None:
+    """vLLM can't undo half a reload, so whatever would stop one is looked for first, and on every rank."""
+    if from_checkpoint and _served(model):
+        fault = None
+        try:
+            # The usual loader's tensors are mapped files, so the list takes no memory.
+            weights = [(key, tensor.cpu()) for key, tensor in TensorCheck(_parameter_names(model))(weights)]
+            if not vllm_config.model_config.enforce_eager:
+                _check_graphs_follow(model, weights)
+        except Exception as error:
+            fault = error
+        _raise_on_all_ranks(fault)
+    reload(vllm_config, model, weights, from_checkpoint)
+
+
+def install(quantize_input: bool | str | None) -> None:
+    _Offering.quantize_input = quantize_input
+    for name, config in _CONFIGS.items():
         register_quantization_config(name)(config)
+    BaseModelLoader.create_model = functools.partialmethod(_create_model, BaseModelLoader.create_model)
+    inplace.reload_weights_from_iterator = functools.partial(_reload, inplace.reload_weights_from_iterator)

@@ -4,7 +4,7 @@ vLLM reloads by loading plain weights into those parameters, or into stand-ins t
 them to be prepared again. Either way the addresses stay, and so its graphs stay right.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 import mxfp4_gemm as mx
 
-from .session import Options, Session
+from .session import Options, Session, stale_graphs
 
 Tensor = torch.Tensor
 Replace = Callable[[nn.Module, str, Tensor], None]  # gives a parameter new values, and perhaps a new shape
@@ -21,16 +21,23 @@ Replace = Callable[[nn.Module, str, Tensor], None]  # gives a parameter new valu
 class Dense:
     def __init__(self, session: Session, name: str, options: Options, data: str, replace: Replace) -> None:
         """`data` names the parameter that has the weights."""
-        self._session, self._name, self._options, self._data, self._replace = session, name, options, data, replace
+        self._session, self.name, self._options, self._data, self._replace = session, name, options, data, replace
         self._kind: Any = None
 
     def _weight(self, layer: Any) -> mx.Weight:
         return mx.Weight.from_parts(getattr(layer, self._data), layer.weight_scale, self._kind)
 
+    def _prepared_parts(self, layer: Any) -> tuple[Tensor, Tensor, Hashable]:
+        return mx.prepare_weight(getattr(layer, self._data).data, layer.weight_scale.data).parts()
+
+    def graphs_follow(self, layer: Any) -> bool:
+        """Whether vLLM's graphs could run the plain weights that `layer` holds."""
+        return self._session.graphs_follow(self.name, self._prepared_parts(layer)[2])
+
     def prepare(self, layer: Any) -> None:
-        data, scales, kind = mx.prepare_weight(getattr(layer, self._data).data, layer.weight_scale.data).parts()
-        if self._kind not in (None, kind):
-            self._session.changed_kind(self._name)
+        data, scales, kind = self._prepared_parts(layer)
+        if not self._session.graphs_follow(self.name, kind):
+            raise stale_graphs(self.name)
         self._kind = kind
         self._replace(layer, self._data, data)
         self._replace(layer, "weight_scale", scales)
@@ -43,7 +50,7 @@ class Dense:
             for each in [bias] + [None] * (bias is not None and may_skip):
                 mx.warmup(self._weight(layer), engine.max_tokens, dtype=engine.dtype, bias=each, **self._options)
 
-        self._session.loaded(self._name, (kind, bias is None, may_skip, *self._options.values()), warm_up)
+        self._session.loaded(self.name, (kind, bias is None, may_skip, *self._options.values()), warm_up)
 
     def __call__(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         return mx.matmul(x.contiguous(), self._weight(layer), bias=bias, **self._options)
@@ -52,7 +59,7 @@ class Dense:
 class Routed:
     def __init__(self, session: Session, name: str, options: Options, data: str, replace: Replace) -> None:
         """`options` are those of `mx.Experts`. `data` ends the names of the parameters that have the weights."""
-        self._session, self._name, self._options, self._replace = session, name, options, replace
+        self._session, self.name, self._options, self._replace = session, name, options, replace
         # vLLM's name for each of the module's buffers.
         self.names = {
             f"{ours}_{key}": f"{theirs}_{data if key == 'weight' else key}"
@@ -61,20 +68,29 @@ class Routed:
         }
         self._experts: Any = None
 
+    def _state(self, layer: Any) -> dict[str, Tensor]:
+        """The plain weights that `layer` holds, by the module's names."""
+        biases = {"gate_up_bias": layer.w13_bias, "down_bias": layer.w2_bias} if hasattr(layer, "w13_bias") else {}
+        return {ours: getattr(layer, theirs).data for ours, theirs in self.names.items()} | biases
+
+    def _module(self, layer: Any) -> mx.Experts:
+        state = self._state(layer)
+        gate_up, down = ((state[f"{name}_weight"], state[f"{name}_weight_scale"]) for name in ("gate_up", "down"))
+        biases: Options = {name: state.get(name) for name in ("gate_up_bias", "down_bias")}
+        return mx.Experts(gate_up, down, **biases | self._options)
+
+    def graphs_follow(self, layer: Any) -> bool:
+        """Whether vLLM's graphs could run the plain weights that `layer` holds."""
+        return self._session.graphs_follow(self.name, self._module(layer).kind)
+
     def prepare(self, layer: Any, top_k: int, ranks: int) -> None:
         """A step brings each of `ranks`' tokens."""
-        plain = {ours: getattr(layer, theirs).data for ours, theirs in self.names.items()}
-        biases = {"gate_up_bias": layer.w13_bias, "down_bias": layer.w2_bias} if hasattr(layer, "w13_bias") else {}
         if first := self._experts is None:
-            gate_up, down = ((plain[f"{name}_weight"], plain[f"{name}_weight_scale"]) for name in ("gate_up", "down"))
-            self._experts = mx.Experts(gate_up, down, **biases, **self._options)
-            del gate_up, down
+            self._experts = self._module(layer)
         else:
-            kind = self._experts.kind
-            self._experts.load_state_dict(plain | biases)
-            if self._experts.kind != kind:
-                self._session.changed_kind(self._name)
-        del plain
+            self._experts.load_state_dict(self._state(layer))
+        if not self._session.graphs_follow(self.name, self._experts.kind):
+            raise stale_graphs(self.name)
         for ours, theirs in self.names.items():
             self._replace(layer, theirs, getattr(self._experts, ours))
             if first:
@@ -85,7 +101,7 @@ class Routed:
             tokens = engine.max_tokens * ranks
             mx.warmup(self._experts, tokens, dtype=engine.dtype, top_k=top_k, expert_map=layer.expert_map)
 
-        self._session.loaded(self._name, (self._experts.kind, top_k), warm_up)
+        self._session.loaded(self.name, (self._experts.kind, top_k), warm_up)
 
     def __call__(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
         self._experts(x.contiguous(), ids.int(), weights.float(), expert_map=expert_map, out=out)

@@ -1,7 +1,6 @@
 """What the plugin does for one model: which layers it takes, in which mode, and their warm-up."""
 
 import logging
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -11,12 +10,13 @@ import torch
 
 import mxfp4_gemm as mx
 
-from . import MODES, VARIABLE
+from . import VARIABLE
 
 Options = dict[str, Any]  # `matmul`'s
 _log = logging.getLogger("vllm.mxfp4_gemm")  # under vLLM's logger, which has the handlers
 _HAS_RUN_ON = (9, 0)  # the one kind of GPU on which the kernels have been tested
 _LABELS = {False: "weight-only", "fp8": "W4A8", True: "W4A4"}
+_OTHER_ARITHMETIC = "the config asks for arithmetic that the kernels don't have"
 
 
 class Engine(NamedTuple):
@@ -36,25 +36,39 @@ def _families(names: list[str]) -> str:
 
 
 class Session:
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self._warm, self._announced = engine, set[Hashable](), False
+    def __init__(self, engine: Engine, quantize_input: bool | str | None) -> None:
+        """`quantize_input` is the user's choice for every layer, or None to follow the checkpoint's config."""
+        self.engine, self._quantize_input = engine, quantize_input
+        self._warm, self._announced = set[Hashable](), False
+        self._first_kinds: dict[str, Hashable] = {}
         self._taken: dict[str, list[str]] = defaultdict(list)
-        self._reasons: set[tuple[str, str]] = set()
+        self._declined: dict[str, set[str]] = defaultdict(set)  # the families of layers, by reason
         self._factors = engine.compile_factors.setdefault("mxfp4_gemm", {"version": mx.__version__})
 
-    def decline(self, name: str, reason: str) -> None:
-        if (key := (_families([name]), reason.replace(name, ""))) not in self._reasons:
-            self._reasons.add(key)
-            _log.warning("mxfp4-gemm leaves %s, and layers like it, to vLLM: %s", name, reason)
+    @property
+    def reasons(self) -> list[str]:
+        """Why layers have stayed with vLLM."""
+        return list(self._declined)
+
+    def _decline(self, name: str, reason: str, detail: str = "") -> None:
+        if (family := _families([name])) not in self._declined[reason]:
+            self._declined[reason].add(family)
+            _log.warning("mxfp4-gemm leaves %s, and layers like it, to vLLM: %s%s", name, reason, detail)
 
     def take(self, name: str, config: dict[str, Any], objection: str | None, part: str = "") -> Options | None:
-        """The options for a layer, or None if it stays with vLLM. `config` is a writer's, cut down to that layer."""
-        try:
-            options = mx.read_config(config, name + part, quantize_input=MODES[os.environ[VARIABLE]])
-        except ValueError as error:
-            objection = str(error).partition(". To run it")[0]
+        """The options for a layer, or None if it stays with vLLM.
+
+        `config` is a writer's, cut down to that layer, and without the steps that vLLM applies around it.
+        """
+        # What no choice of product makes right, such as a rotation or faulty scales, vLLM's kernel would get wrong too.
+        mx.read_config(config, name + part, quantize_input=False)
         if reason := objection or self.engine.objection:
-            self.decline(name, reason)
+            self._decline(name, reason)
+            return None
+        try:
+            options = mx.read_config(config, name + part, quantize_input=self._quantize_input)
+        except ValueError as error:
+            self._decline(name, _OTHER_ARITHMETIC, f" ({error}: set {VARIABLE} to fp8 or weight-only)")
             return None
         rounding = options["input_rounding"]
         self._taken[_LABELS[options["quantize_input"]] + f" ({rounding})" * (rounding != "even")].append(name)
@@ -73,9 +87,17 @@ class Session:
             self._warm.add(kind)
             warm_up()
 
-    def changed_kind(self, name: str) -> None:
-        if self.engine.keeps_graphs:
-            raise RuntimeError(
-                f"the new weights of {name} have unusual scales, or the old ones had, so they need other kernels than "
-                "those in vLLM's graphs. Start a new engine with them, or reload under enforce_eager"
-            )
+    def graphs_follow(self, name: str, kind: Hashable) -> bool:
+        """Whether vLLM's graphs, which have the kernels of a layer's first weights, can run weights of `kind`."""
+        return self._first_kinds.setdefault(name, kind) == kind or not self.engine.keeps_graphs
+
+
+def stale_graphs(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"the new weights of {name} have unusual scales, or the old ones had, so they need other kernels than "
+        "those in vLLM's graphs. Start a new engine with them, or reload under enforce_eager"
+    )
+
+
+def warn_of_no_layers(model: str, reason: str) -> None:
+    _log.warning("%s is set, but mxfp4-gemm serves no layer of %s: %s", VARIABLE, model, reason)

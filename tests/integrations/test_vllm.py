@@ -6,6 +6,7 @@ MXFP4_TEST_VLLM names a Python that has vLLM, if this one doesn't. Each engine h
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import oracle
 from model_kit import CHECKPOINTS, ROOT, needs_gpu, tiny
@@ -48,7 +50,7 @@ def site(tmp_path_factory):
 def serve(site, tmp_path):
     def call(model, mode="1", variables=(), check=True, **job):
         """What the engine saved, with its log."""
-        usual = dict(prompts=PROMPTS, tokens=4, options={}, reload=None, max_tokens=MAX_TOKENS)
+        usual = dict(prompts=PROMPTS, tokens=4, options={}, refused=(), reload=None, max_tokens=MAX_TOKENS)
         usual["lengths"] = range(2, MAX_TOKENS - 1, 7) if ON_GPU else ()
         job = usual | job | {"model": str(model), "lengths": list(usual["lengths"])}
         (tmp_path / "job.json").write_text(json.dumps(job, default=str))
@@ -68,7 +70,7 @@ def serve(site, tmp_path):
     return call
 
 
-def saved(family, folder, seed=0, unusual=False):
+def saved(family, folder, seed=0):
     """The dequantised model of a new checkpoint in `folder`. An expert of gpt-oss is three blocks wide."""
     torch.manual_seed(seed)
     sizes = dict(
@@ -83,13 +85,41 @@ def saved(family, folder, seed=0, unusual=False):
     for name, weight in model.named_parameters():
         if name.endswith(("proj", "proj.weight")) and not any(part in name for part in skip):
             rows = weight.data.mT if family == "gpt_oss" else weight.data
-            rows[..., :32] *= 2.0**-40 if unusual else 1
             rows.copy_(oracle.dequantize(*oracle.quantize(rows)))
     model.save_pretrained(folder / "float")
     integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
     config = integration.Mxfp4GemmConfig(skip=skip)
     integration.from_pretrained(folder / "float", quantization_config=config).save_pretrained(folder)
     return model.float()
+
+
+def edited(source, folder, tensors=lambda key, tensor: tensor, config=lambda config: None):
+    """A copy of a checkpoint. `tensors` returns each new tensor or None, and `config` changes the config in place."""
+    folder.mkdir()
+    shutil.copy(source / "generation_config.json", folder)
+    new = {key: tensors(key, tensor) for key, tensor in load_file(source / "model.safetensors").items()}
+    save_file({key: tensor for key, tensor in new.items() if tensor is not None}, folder / "model.safetensors")
+    config(stated := json.loads((source / "config.json").read_text()))
+    (folder / "config.json").write_text(json.dumps(stated))
+    return folder
+
+
+def float_scales(part):
+    def change(key, tensor):
+        return torch.exp2(tensor.float() - 127) if part in key and key.endswith(("_scale", "_scales")) else tensor
+
+    return change
+
+
+def unusual_scales(part):
+    """In the last row alone, so that only the last of several ranks may meet them."""
+
+    def change(key, tensor):
+        if part in key and key.endswith("_scale"):
+            tensor[-1, -1] -= 40
+        return tensor
+
+    return change
 
 
 def errors(actual, expected):
@@ -176,10 +206,91 @@ def test_a_layer_that_it_cant_serve_stays_with_vllm(serve, tmp_path):
     saved("gpt_oss", tmp_path)
     log = serve(tmp_path, options={"moe_backend": "aiter"}, check=False)["log"]  # which no machine here has
     assert "leaves model.layers.0.mlp.experts, and layers like it, to vLLM: moe_backend is 'aiter'" in log
+    assert re.search("serves no layer of .*: moe_backend is 'aiter'", log)
 
 
-@needs_gpu
-def test_weights_that_the_graphs_cant_follow_are_refused(serve, tmp_path):
-    saved("llama", tmp_path / "first"), saved("llama", tmp_path / "second", unusual=True)
-    log = serve(tmp_path / "first", options={"enforce_eager": False}, reload=tmp_path / "second", check=False)["log"]
-    assert "need other kernels than those in vLLM's graphs" in log
+def test_a_float_model_gets_a_warning(serve, tmp_path):
+    model = saved("llama", tmp_path)
+    result = serve(tmp_path / "float", "TRUE")
+    assert re.search("WARNING.*serves no layer of .*float: its config has no quantization_config", result["log"])
+    assert_logits(result["first"], model)
+
+
+def test_a_config_under_compression_config(serve, tmp_path):
+    def move(config):
+        config["compression_config"] = config.pop("quantization_config")
+
+    model = saved("gpt_oss", tmp_path)
+    result = serve(edited(tmp_path, tmp_path / "moved", config=move))
+    assert served(result) == LINES["gpt_oss"]
+    assert_logits(result["first"], model)
+
+
+def test_scales_as_floats_are_refused(serve, tmp_path):
+    saved("gpt_oss", tmp_path)
+    log = serve(edited(tmp_path, tmp_path / "floats", float_scales("1.mlp.experts.down")), check=False)["log"]
+    assert "model.layers.1.mlp.experts.down_proj_scales is torch.float32; expected MXFP4's scales as bytes" in log
+
+
+def stating(**entries):
+    return {"config": lambda config: config["quantization_config"].update(entries)}
+
+
+ROTATED_EXPERTS = {"type": "hadamard", "head_dim": 32, "apply": [{"targets": ["re:.*down_proj"], "location": "input"}]}
+# vLLM's own kernels would get these wrong too, so it is not enough to leave them the layers.
+GARBAGE = {
+    "a rotation that no config names": ("quark-rot", stating(algo_config=None), r"\.input_rotation rotates a packed"),
+    "a rotation with no tensors": (
+        "quark-rot",
+        {"tensors": lambda key, tensor: None if key.endswith("input_rotation") else tensor},
+        "names an online rotation",
+    ),
+    "rotated experts": (
+        "llmcompressor-qwen3moe",
+        stating(transform_config={"config_groups": {"v": ROTATED_EXPERTS}}),
+        r"experts\.0\.down_proj has a rotation at run time",
+    ),
+    "scales that are too low": ("llmcompressor-a16", stating(version="0.13.0"), "each scale 2 too low"),
+}
+
+
+@pytest.mark.parametrize(("name", "changes", "message"), GARBAGE.values(), ids=GARBAGE)
+def test_a_checkpoint_that_would_give_garbage_is_refused(name, changes, message, serve, tmp_path):
+    log = serve(edited(CHECKPOINTS / name, tmp_path / "edited", **changes), check=False)["log"]
+    assert re.search(f"ValueError: .*{message}", log), log[-8000:]
+
+
+@pytest.mark.parametrize(("mode", "ranks"), [("direct", 1), ("layerwise", 2)])
+def test_a_refused_reload_changes_nothing(mode, ranks, serve, tmp_path):
+    if ON_GPU and torch.cuda.device_count() < ranks:
+        pytest.skip("needs two GPUs, or none")
+    first, second = saved("qwen3_moe", tmp_path / "first"), saved("qwen3_moe", tmp_path / "second", seed=1)
+    faults = {
+        "layers.1.self_attn.o_proj have unusual scales": unusual_scales("1.self_attn.o_proj"),
+        "layers.1.mlp.experts have unusual scales": unusual_scales("1.mlp.experts"),
+        "layers.1.self_attn.v_proj.weight_scale is torch.float32": float_scales("1.self_attn.v_proj"),
+    }
+    refused = [edited(tmp_path / "second", tmp_path / str(n), change) for n, change in enumerate(faults.values())]
+    options = {"enforce_eager": False, "tensor_parallel_size": ranks}
+    if not ON_GPU:  # the plugin goes by enforce_eager, and compiling would only take time
+        options["compilation_config"] = {"mode": 0, "custom_ops": ["none"]}
+        options["kernel_config"] = {"enable_jit_warmup": False}
+    variables = {"VLLM_RELOAD_MODE": mode, "MXFP4_TEST_KINDS": "1"}
+    result = serve(tmp_path / "first", "1", variables, options=options, refused=refused, reload=tmp_path / "second")
+    for expected, by_rank in zip(faults, result["refusals"], strict=True):
+        assert [expected in message for message in by_rank] == [True] * ranks, by_rank
+    assert_logits(result["first"], first)
+    assert result["kept"] == result["first"]
+    assert_logits(result["reloaded"], second)
+
+
+def test_the_cpu_engine_keeps_off_amx():
+    """vLLM's routes for it need ops that its wheel lacks."""
+    program = """
+import torch, cpu_ops
+torch.cpu._is_amx_tile_supported = lambda: True
+cpu_ops.install()
+from vllm.model_executor.layers.utils import check_cpu_sgl_kernel
+assert not check_cpu_sgl_kernel(128, 128, torch.bfloat16)
+"""
+    subprocess.run([PYTHON, "-Bc", program], cwd=HERE, env=os.environ | LOOPBACK | PLAIN | CPU, check=True)

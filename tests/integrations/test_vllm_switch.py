@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -11,14 +12,33 @@ from model_kit import ROOT
 from test_configs import CONFIGS, QUARK_W4A4, changed
 
 
-@pytest.mark.parametrize("value", [None, "0", "FP8"])
+@pytest.mark.parametrize("value", [None, "0", "False", "OFF", "no"])
 def test_it_imports_nothing_unless_it_is_asked_for(value):
     program = "import sys, mxfp4_vllm; mxfp4_vllm.register(); print({'torch', 'vllm'} & sys.modules.keys())"
     variables = {} if value is None else {"MXFP4_GEMM_VLLM": value}
     done = subprocess.run(
         [sys.executable, "-Bc", program], cwd=ROOT / "integrations", env=variables, capture_output=True
     )
-    assert done.stdout.strip() == b"set()" and (b"expected one of" in done.stderr) == (value == "FP8")
+    assert done.stdout.strip() == b"set()" and not done.stderr
+
+
+@pytest.mark.parametrize(
+    ("value", "quantize_input"),
+    [("1", None), ("true", None), ("Yes", None), ("ON", None), ("FP8", "fp8"), ("Weight-Only ", False)],
+)
+def test_values_that_turn_it_on(value, quantize_input, monkeypatch):
+    monkeypatch.setenv("MXFP4_GEMM_VLLM", value)
+    monkeypatch.setattr(mxfp4_vllm.metadata, "version", lambda name: "0.35.0")
+    monkeypatch.setattr(mxfp4_vllm, "internals", internals := mock.Mock(), raising=False)
+    mxfp4_vllm.register()
+    internals.install.assert_called_once_with(quantize_input)
+
+
+@pytest.mark.parametrize("value", ["fp-8", "2", "weight_only"])
+def test_any_other_value_is_an_error(value, monkeypatch):
+    monkeypatch.setenv("MXFP4_GEMM_VLLM", value)
+    with pytest.raises(ValueError, match=f"MXFP4_GEMM_VLLM is '{value}'; expected 1, fp8"):
+        mxfp4_vllm.register()
 
 
 @pytest.mark.parametrize("version", ["0.34.2", "0.350.0", "0.36.0rc1"])

@@ -83,6 +83,7 @@ def gumbel_sample_cpu(logits, *_):
 
 
 def install():
+    torch.cpu._is_amx_tile_supported = lambda: False  # with AMX, vLLM packs float weights by an op that the wheel lacks
     from vllm import _cpu_ops
     from vllm.platforms import CpuArchEnum, current_platform
 

@@ -14,6 +14,17 @@ if ON_CPU:  # here, so that it happens in each worker too
 
     cpu_ops.install()
 
+if ON_CPU and os.environ.get("MXFP4_TEST_KINDS"):
+    # On a CPU all weights of one shape are of one kind. This gives them Hopper's kinds, over plain bytes.
+    from mxfp4_gemm import backends
+    from mxfp4_gemm.formats import prepared
+
+    def pack_with_hoppers_kind(data, scales, layout, pack=prepared.pack):
+        *parts, plain = pack(data, scales, prepared.PLAIN)
+        return *parts, pack(data, scales, layout)[2]._replace(layout=plain.layout)
+
+    backends.layout_for, prepared.pack = lambda device: prepared.TILED, pack_with_hoppers_kind
+
 
 class Probe:
     """vLLM mixes this into each worker."""
@@ -25,6 +36,13 @@ class Probe:
             from triton import knobs
 
             knobs.runtime.jit_cache_hook = lambda **seen: self.compiled.append(seen["fn"].module + seen["repr"])
+
+    def refusal(self, path):
+        """The message with which this rank refuses to reload."""
+        try:
+            self.reload_weights(weights_path=path)
+        except (RuntimeError, ValueError) as error:
+            return str(error)
 
     def take_logits(self):
         logits, self.logits = [each.float().tolist() for each in self.logits if each is not None], []
@@ -76,6 +94,9 @@ def run(job):
     result["batch"] = first_logits_of_a_batch(engine, job["prompts"])
     for length in job["lengths"]:
         list(generate(engine, [[3] * length], 1))
+    if job["refused"]:
+        result["refusals"] = [engine.collective_rpc("refusal", args=(path,)) for path in job["refused"]]
+        result["kept"] = list(generate(engine, job["prompts"], job["tokens"]))
     if job["reload"]:
         engine.collective_rpc("reload_weights", kwargs={"weights_path": job["reload"]})
         result["reloaded"] = list(generate(engine, job["prompts"], job["tokens"]))

@@ -1,0 +1,59 @@
+"""Checks a checkpoint's tensors on their way into a model. vLLM casts what has another dtype, and may drop the rest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+BYTES = (torch.uint8, torch.int8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+_BYTES_PER_SCALE = 16
+# A key is a matrix's name, and then an ending that tells the tensor's role.
+_KEY = re.compile(
+    r"(?P<matrix>.+?)(?:"
+    r"[._](?P<scales>(?:weight_)?scales?(?:_inv)?)"
+    r"|[._](?P<rotation>input_rotation|hadamard_matrix|(?<=\.)\w+_(?:input|output)\.weight)"
+    r"|(?P<data>\.weight|\.weight_packed|_blocks|))"
+)
+
+
+class _Seen(NamedTuple):
+    key: str
+    dtype: torch.dtype
+    elements: int
+
+
+class TensorCheck:
+    """A matrix's tensors come in any order, and an update may bring them in separate calls."""
+
+    def __init__(self, parameters: Collection[str]) -> None:
+        """`parameters` are the names of the model's."""
+        self._applied = {found["rotation"] for name in parameters if (found := _KEY.fullmatch(name))} - {None}
+        self._seen: dict[str, dict[str, _Seen]] = defaultdict(dict)
+
+    def __call__(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        for key, tensor in tensors:
+            found = _KEY.fullmatch(key)
+            if found and found.lastgroup and tensor.dim() > 1 and found["rotation"] not in self._applied:
+                roles = self._seen[found["matrix"]]
+                roles[found.lastgroup] = _Seen(key=key, dtype=tensor.dtype, elements=tensor.numel())
+                if fault := _fault(**roles):
+                    del self._seen[found["matrix"]]
+                    raise ValueError(fault)
+            yield key, tensor
+
+
+def _fault(data: _Seen | None = None, scales: _Seen | None = None, rotation: _Seen | None = None) -> str | None:
+    if data and rotation and data.dtype in BYTES:
+        return (
+            f"{rotation.key} rotates a packed layer, but vLLM has built none that applies it; expected a "
+            "quantization_config that names the rotation, on a linear layer"
+        )
+    if data and scales and data.elements == scales.elements * _BYTES_PER_SCALE:
+        if data.dtype in BYTES and scales.dtype not in BYTES:
+            return f"{scales.key} is {scales.dtype}; expected MXFP4's scales as bytes, each 127 + log2 of its value"
+        if scales.dtype in BYTES and data.dtype not in BYTES:
+            return f"{data.key} is {data.dtype}; expected MXFP4's elements as bytes, two in each"
+    return None

@@ -1,0 +1,64 @@
+"""The plugin's check of a checkpoint's tensors, and its choice of layers. These tests need no vLLM."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from model_kit import CHECKPOINTS
+from mxfp4_vllm.session import Engine, Session
+from mxfp4_vllm.tensors import TensorCheck
+
+DATA, SCALES = torch.zeros(4, 32, dtype=torch.uint8), torch.ones(4, 2, dtype=torch.uint8)
+ENDINGS = [
+    (".weight", ".weight_scale"),
+    (".weight", ".weight_scale_inv"),
+    (".weight", ".scale"),
+    (".weight_packed", ".weight_scale"),
+    ("_blocks", "_scales"),
+    ("", "_scale"),
+]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize(("data", "scales"), ENDINGS)
+def test_a_tensor_that_vllm_would_cast_is_named(data, scales, dtype, order):
+    good = {f"mlp.up_proj{data}": DATA, f"mlp.up_proj{scales}": SCALES.view(torch.float8_e8m0fnu)}
+    assert dict(TensorCheck([])(good.items())).keys() == good.keys()
+    for key, tensor in zip(good, (DATA, SCALES), strict=True):
+        check, (first, second) = TensorCheck([]), order((good | {key: tensor.to(dtype)}).items())
+        list(check([first]))
+        with pytest.raises(ValueError, match=f"^{key} is {dtype}"):
+            list(check([second]))
+
+
+def test_other_formats_pass():
+    fp8 = {"a.weight": DATA.to(torch.float8_e4m3fn), "a.weight_scale": torch.ones(4, 2)}
+    nvfp4 = {"b.weight_packed": DATA, "b.weight_scale": torch.ones(4, 4).to(torch.float8_e4m3fn)}
+    floats = {"c.weight": DATA.float(), "c.proj_input.weight": torch.ones(4, 4)}
+    assert len(list(TensorCheck([])((fp8 | nvfp4 | floats).items()))) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("quark-rot", "input_rotation"), ("llmcompressor-quip-v32", "v_input.weight")]
+)
+def test_a_rotation_needs_a_place_in_the_model(name, ending):
+    tensors = load_file(CHECKPOINTS / name / "model.safetensors")
+    assert len(list(TensorCheck([f"model.layers.0.mlp.down_proj.{ending}"])(tensors.items()))) == len(tensors)
+    with pytest.raises(ValueError, match=f"{ending} rotates a packed layer"):
+        list(TensorCheck(["model.layers.0.mlp.down_proj.weight"])(tensors.items()))
+
+
+def test_other_arithmetic_stays_with_vllm_unless_a_product_is_chosen(caplog):
+    config = json.loads((CHECKPOINTS / "llmcompressor-w4a8" / "config.json").read_text())["quantization_config"]
+    config["config_groups"]["group_0"]["input_activations"]["type"] = "int"
+    engine = Engine(
+        dtype=torch.bfloat16, max_tokens=8, batch_invariant=False, keeps_graphs=True, compile_factors={}, objection=None
+    )
+    session = Session(engine, None)
+    assert [session.take(f"layers.{index}.up_proj", config, None) for index in range(3)] == [None] * 3
+    (warning,) = caplog.messages
+    assert "8-bit int" in warning and "set MXFP4_GEMM_VLLM to fp8 or weight-only" in warning
+    assert Session(engine, "fp8").take("layers.0.up_proj", config, None)["quantize_input"] == "fp8"
