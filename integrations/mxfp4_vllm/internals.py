@@ -22,7 +22,10 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
-from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear import get_linear_transform_schemes
+from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear import (
+    get_layer_partition_names,
+    get_linear_transform_schemes,
+)
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Static
@@ -32,7 +35,7 @@ from vllm.model_executor.parameter import GroupQuantScaleParameter, ModelWeightP
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from .layers import Dense, Routed
-from .session import Engine, Options, Session, stale_graphs, warn_of_no_layers
+from .session import Engine, Options, Session, refuse_garbage, stale_graphs, warn_of_no_layers
 from .tensors import BYTES, TensorCheck, Tensors
 
 Tensor = torch.Tensor
@@ -336,6 +339,8 @@ class Quark(_Offering, QuarkConfig):
                 config = {"quant_method": self.get_name(), "global_quant_config": own, "algo_config": algorithms}
                 calibrated = bool(x and not x.get("is_dynamic"))
                 if isinstance(layer, LinearBase):
+                    for part in get_layer_partition_names(prefix, self.packed_modules_mapping):
+                        refuse_garbage(config, part)  # a rotation goes by the names of a fused layer's parts
                     self._offered = self._scheme(prefix, config, calibrated)
                 elif rotated := [name for name in self.input_rotation_sizes if name.startswith(f"{prefix}.")]:
                     raise _rotated_experts(rotated[0])
@@ -363,7 +368,7 @@ def _served(model: nn.Module) -> dict[nn.Module, Dense | Routed]:
 
 def _parameter_names(model: nn.Module) -> list[str]:
     """Those that it has, and those that it was built with and has dropped since they were loaded."""
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    names = [name for name, _ in (*model.named_parameters(remove_duplicate=False), *model.named_buffers())]
     for prefix, layer in model.named_modules():
         built_with, _ = layerwise.get_layerwise_info(layer).restore_metadata
         names += (f"{prefix}.{name}" for name in built_with)

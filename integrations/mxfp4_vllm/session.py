@@ -35,6 +35,11 @@ def _families(names: list[str]) -> str:
     return ", ".join(dict.fromkeys(re.sub(r"^.*\.\d+\.", "", name) for name in names))
 
 
+def refuse_garbage(config: dict[str, Any], name: str) -> None:
+    """Raises for what no product makes right, such as a rotation or faulty scales. vLLM's kernels would fail too."""
+    mx.read_config(config, name, quantize_input=False)
+
+
 class Session:
     def __init__(self, engine: Engine, quantize_input: bool | str | None) -> None:
         """`quantize_input` is the user's choice for every layer, or None to follow the checkpoint's config."""
@@ -60,8 +65,7 @@ class Session:
 
         `config` is a writer's, cut down to that layer, and without the steps that vLLM applies around it.
         """
-        # What no choice of product makes right, such as a rotation or faulty scales, vLLM's kernel would get wrong too.
-        mx.read_config(config, name + part, quantize_input=False)
+        refuse_garbage(config, name + part)
         if reason := objection or self.engine.objection:
             self._decline(name, reason)
             return None

@@ -29,7 +29,7 @@ class TensorCheck:
     """A matrix's tensors come in any order, and an update may bring them in separate calls."""
 
     def __init__(self, parameters: Collection[str]) -> None:
-        """`parameters` are the names of the model's."""
+        """`parameters` are the names of the model's own tensors."""
         self._applied = {found["rotation"] for name in parameters if (found := _KEY.fullmatch(name))} - {None}
         self._seen: dict[str, dict[str, _Seen]] = defaultdict(dict)
 
@@ -46,9 +46,10 @@ class TensorCheck:
 
 
 def _fault(data: _Seen | None = None, scales: _Seen | None = None, rotation: _Seen | None = None) -> str | None:
-    if data and rotation and data.dtype in BYTES:
+    # compressed-tensors' rotations end as any layer's weight does, so only packed data beside one gives it away.
+    if rotation and (not rotation.key.endswith(".weight") or (data and data.dtype in BYTES)):
         return (
-            f"{rotation.key} rotates a packed layer, but vLLM has built none that applies it; expected a "
+            f"{rotation.key} is a rotation, but vLLM has built no layer that applies it; expected a "
             "quantization_config that names the rotation, on a linear layer"
         )
     if data and scales and data.elements == scales.elements * _BYTES_PER_SCALE:

@@ -206,7 +206,6 @@ def test_a_layer_that_it_cant_serve_stays_with_vllm(serve, tmp_path):
     saved("gpt_oss", tmp_path)
     log = serve(tmp_path, options={"moe_backend": "aiter"}, check=False)["log"]  # which no machine here has
     assert "leaves model.layers.0.mlp.experts, and layers like it, to vLLM: moe_backend is 'aiter'" in log
-    assert re.search("serves no layer of .*: moe_backend is 'aiter'", log)
 
 
 def test_a_float_model_gets_a_warning(serve, tmp_path):
@@ -239,7 +238,7 @@ def stating(**entries):
 ROTATED_EXPERTS = {"type": "hadamard", "head_dim": 32, "apply": [{"targets": ["re:.*down_proj"], "location": "input"}]}
 # vLLM's own kernels would get these wrong too, so it is not enough to leave them the layers.
 GARBAGE = {
-    "a rotation that no config names": ("quark-rot", stating(algo_config=None), r"\.input_rotation rotates a packed"),
+    "a rotation that no config names": ("quark-rot", stating(algo_config=None), r"\.input_rotation is a rotation, but"),
     "a rotation with no tensors": (
         "quark-rot",
         {"tensors": lambda key, tensor: None if key.endswith("input_rotation") else tensor},

@@ -47,7 +47,7 @@ def test_other_formats_pass():
 def test_a_rotation_needs_a_place_in_the_model(name, ending):
     tensors = load_file(CHECKPOINTS / name / "model.safetensors")
     assert len(list(TensorCheck([f"model.layers.0.mlp.down_proj.{ending}"])(tensors.items()))) == len(tensors)
-    with pytest.raises(ValueError, match=f"{ending} rotates a packed layer"):
+    with pytest.raises(ValueError, match=f"{ending} is a rotation, but"):
         list(TensorCheck(["model.layers.0.mlp.down_proj.weight"])(tensors.items()))
 
 
@@ -60,5 +60,6 @@ def test_other_arithmetic_stays_with_vllm_unless_a_product_is_chosen(caplog):
     session = Session(engine, None)
     assert [session.take(f"layers.{index}.up_proj", config, None) for index in range(3)] == [None] * 3
     (warning,) = caplog.messages
+    assert session.reasons == ["the config asks for arithmetic that the kernels don't have"]
     assert "8-bit int" in warning and "set MXFP4_GEMM_VLLM to fp8 or weight-only" in warning
     assert Session(engine, "fp8").take("layers.0.up_proj", config, None)["quantize_input"] == "fp8"
