@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
+from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
@@ -15,8 +16,20 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+
+def before_choosing_a_quantizer(kind: type, take: Callable[[Any, Any], Any]) -> None:
+    """From now on `take(choices, config)` stands for a caller's `quantization_config` of this `kind`.
+
+    transformers refuses one for a checkpoint that has its own, before it calls any hook.
+    """
+    choose = modeling_utils.get_hf_quantizer
+
+    def choose_after(config: Any, choices: Any, *arguments: Any, **options: Any) -> Any:
+        return choose(config, take(choices, config) if isinstance(choices, kind) else choices, *arguments, **options)
+
+    modeling_utils.get_hf_quantizer = choose_after
 
 
 def when_loaded(model: Any, finish: Callable[[Any], None]) -> None:
@@ -63,7 +76,7 @@ def reverted(model: Any, state: dict[str, Any], conversions: list[Any]) -> dict[
     """As `save_pretrained` turns a model's state into a checkpoint's."""
     twin = copy.copy(model)
     twin._weight_conversions = conversions
-    return revert_weight_conversion(twin, remove_tied_weights_from_state_dict(state, model))
+    return revert_weight_conversion(twin, modeling_utils.remove_tied_weights_from_state_dict(state, model))
 
 
 def renamed(keys: Iterable[str], conversions: list[Any], model: Any = None) -> dict[str, str]:

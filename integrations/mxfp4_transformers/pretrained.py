@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
@@ -22,14 +21,6 @@ _HUB_OPTIONS = (
     "trust_remote_code",
 )
 _MODEL_OPTIONS = ("dtype", "torch_dtype")
-
-
-def configs_of(config: Any) -> Iterator[Any]:
-    """A config, and those of its model's parts."""
-    yield config
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            yield from configs_of(part)
 
 
 def from_pretrained(
@@ -58,7 +49,6 @@ def from_pretrained(
         own = {name: kwargs.pop(name) for name in _MODEL_OPTIONS if name in kwargs}
         config, unused = AutoConfig.from_pretrained(config, return_unused_kwargs=True, **kwargs)
         kwargs = {name: value for name, value in unused.items() if name in kwargs} | hub | own
-    config, choices = copy.deepcopy(config), copy.copy(choices)
-    stated = [vars(part).pop("quantization_config", None) for part in configs_of(config)]
-    choices.stated = next(filter(None, stated), None)
+    # An Auto class may pass on only a part of the config.
+    choices = choices.taking(config := copy.deepcopy(config))
     return auto_class.from_pretrained(name_or_folder, config=config, quantization_config=choices, **kwargs)

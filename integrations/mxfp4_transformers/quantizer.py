@@ -1,7 +1,8 @@
 """What transformers calls while it loads and saves a model."""
 
+import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,27 @@ from .unused import unused
 
 METHOD = "mxfp4-gemm"
 _BYTES_PER_WEIGHT = 17 / 32
+_CONFIG_KEYS = "quantization_config", "compression_config"
+_FOR_FLOATS = "rounding", "skip", "rotation"
+
+
+def _configs_of(config: Any) -> Iterator[Any]:
+    """A config, and those of its model's parts."""
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from _configs_of(part)
+
+
+def _check_not_distributed(config: Any) -> None:
+    """transformers would shard or route around layers that are not packed yet."""
+    plan = getattr(config, "distributed_config", None) or {}
+    entries = plan if isinstance(plan, dict) else vars(plan)
+    if sizes := [f"{key}={value}" for key, value in entries.items() if key.endswith("_size") and (value or 1) > 1]:
+        raise ValueError(
+            f"distributed_config or tp_plan asks for {', '.join(sizes)}, and packed layers can't follow transformers' "
+            "tensor, expert, pipeline or sharded data parallelism; expected a device_map. vLLM shards them"
+        )
 
 
 @register_quantization_config(METHOD)
@@ -51,12 +73,22 @@ class Mxfp4GemmConfig(QuantizationConfigMixin):
             "quantize_input": False if float_model and self.quantize_input is None else self.quantize_input
         }
 
+    def taking(self, config: Any) -> "Mxfp4GemmConfig":
+        """A copy, with what the checkpoint's writer says. That leaves `config`, or transformers would act on it."""
+        choices = copy.copy(self)
+        stated = [vars(part).pop(key, None) for part in _configs_of(config) for key in _CONFIG_KEYS]
+        choices.stated = next(filter(None, stated), self.stated)
+        return choices
+
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> "Mxfp4GemmConfig":
         """transformers calls this for a checkpoint that `quantize_model` has packed."""
         config = cls()
         config.stated = dict(config_dict)
         return config
+
+
+compat.before_choosing_a_quantizer(Mxfp4GemmConfig, Mxfp4GemmConfig.taking)
 
 
 @register_quantizer(METHOD)
@@ -76,7 +108,8 @@ class Mxfp4GemmQuantizer(HfQuantizer):
             )
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
-        choices = self.quantization_config
+        choices, usual = self.quantization_config, Mxfp4GemmConfig()
+        _check_not_distributed(model.config)
         with torch.device("cpu"):
             tensors = files.read(checkpoint_files or ())
             # Version 1.0 saved no config.
@@ -86,6 +119,12 @@ class Mxfp4GemmQuantizer(HfQuantizer):
             raise ValueError(
                 f"{model.name_or_path} was quantised by {method!r}, but holds no MXFP4 weight; expected an MXFP4 "
                 "checkpoint or a float one"
+            )
+        chosen = [name for name in _FOR_FLOATS if getattr(choices, name) != getattr(usual, name)]
+        if chosen and self.pre_quantized:
+            raise ValueError(
+                f"{model.name_or_path} is MXFP4 already, so {' and '.join(chosen)} would have no effect; expected "
+                "a float checkpoint, or none of rounding, skip and rotation"
             )
         self._job = Opening(model, tensors, choices) if self.pre_quantized else Quantizing(model, choices)
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}

@@ -1,15 +1,19 @@
 """`from_pretrained` gives each writer's own logits, or an error that names the cause."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
 import mxfp4_gemm as mx
 import oracle
-from model_kit import CHECKPOINTS, DEVICES, library
+from model_kit import CHECKPOINTS, DEVICES, ROOT, library, tiny
 from test_configs import CONFIGS, GROUP, QUARK_W4A4, TRANSFORM, changed, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cache stay unquantised")
@@ -222,3 +226,70 @@ def test_transformers_own_options_and_the_progress_bar(tmp_path, capsys):
         integration.from_pretrained(folder, device_map={"model": "cpu", "lm_head": "disk"}, offload_folder=tmp_path)
     with pytest.raises(ValueError, match="quantize_input"):
         integration.from_pretrained(folder, quantize_input="int8")
+
+
+def direct(folder, **options):
+    """transformers' own call."""
+    options.setdefault("quantization_config", integration.Mxfp4GemmConfig())
+    return library("transformers").AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+CALLS = pytest.mark.parametrize("call", [integration.from_pretrained, direct])
+
+
+@pytest.mark.parametrize("name", ["autoround-had", "llmcompressor-quip-v32", "quark-rot", "torchao-w4a4"])
+def test_transformers_own_call_takes_our_config(name):
+    config = integration.Mxfp4GemmConfig()
+    assert distance(direct(CHECKPOINTS / name, quantization_config=config), name) < LOOSE.get(name, 0.04)
+    assert config.stated is None  # so it serves for another checkpoint
+
+
+@pytest.mark.parametrize("skip", [None, ("lm_head", "self_attn")])
+def test_transformers_own_call_takes_our_config_for_our_own_keys(skip, tmp_path):
+    mx.quantize_model(tiny("mixtral"), skip=skip).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="results will differ"):
+        model = direct(tmp_path, quantization_config=integration.Mxfp4GemmConfig("fp8"))
+    assert set(products(model).values()) == {"fp8"}
+
+
+@CALLS
+@pytest.mark.parametrize(
+    "options", [{"skip": ("lm_head", "mlp")}, {"skip": ()}, {"rotation": 32}, {"rounding": "floor"}]
+)
+def test_choices_for_a_float_checkpoint_are_refused(call, options):
+    with pytest.raises(ValueError, match=f"is MXFP4 already, so {next(iter(options))} would have no effect"):
+        call(CHECKPOINTS / "quark-a16", quantization_config=integration.Mxfp4GemmConfig(**options))
+
+
+@CALLS
+@pytest.mark.parametrize("name", ["autoround-had", "llmcompressor-quip-v32"])
+@pytest.mark.filterwarnings("ignore:this save is not in")
+def test_a_config_under_its_older_key(call, name, tmp_path):
+    folder = shutil.copytree(CHECKPOINTS / name, tmp_path / name)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"quantization_config"', '"compression_config"'))
+    model = call(folder)
+    model.save_pretrained(folder)
+    assert "compression_config" not in config.read_text()
+    assert max(distance(each, name) for each in (model, call(folder))) < LOOSE.get(name, 0.04)
+
+
+def test_parallelism_is_refused_by_name(tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    path = os.pathsep.join([str(ROOT / "torch-ext"), str(ROOT / "integrations"), *sys.path])
+    variables = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "-1"}
+    script, folders = Path(__file__).with_name("parallel_load.py"), (tmp_path, CHECKPOINTS / "quark-qwen3moe")
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, script, rank, tmp_path / "store", *folders],
+            env=os.environ | variables | {"RANK": rank, "LOCAL_RANK": rank},
+            stdout=subprocess.PIPE,
+        )
+        for rank in "01"
+    ]
+    try:
+        errors = [error for rank in ranks for error in json.loads(rank.communicate(timeout=300)[0])]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert len(errors) == 24 and all("asks for tp_size=2" in str(error) for error in errors), errors
