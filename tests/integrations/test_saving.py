@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mxfp4_gemm as mx
-from model_kit import assert_same_state, auto_class, library, run_script, stock, tiny
+from model_kit import ROOT, assert_same_state, auto_class, library, run_script, stock, tiny
 from test_configs import tensors
 
 integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
@@ -205,3 +205,27 @@ def test_loading_never_holds_the_float_model(family, tmp_path):
     assert len(figures) == 2
     for peak, size in (map(float, pair) for pair in figures):
         assert 0.9 * size < peak < 1.5 * size + 2 * largest
+
+
+@pytest.mark.parametrize("page", ["docs/transformers.md"])
+def test_a_pages_lines_lead_to_a_folder_that_pipeline_opens(page, tmp_path, monkeypatch):
+    library("compressed_tensors")
+    transformers, tokenizers = library("transformers"), library("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "source")
+    tiny("llama").save_pretrained(tmp_path / "source")
+    lines = next(
+        block
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+        if "save_pretrained" in block
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(re.sub(r'"[\w-]+/[\w.-]+"', '"source"', lines).replace('"cuda"', '"cpu"'), names := {})
+
+    (folder,) = set(tmp_path.iterdir()) - {tmp_path / "source"}
+    answer = transformers.pipeline("text-generation", str(folder), device="cpu")(
+        "w5 w9", max_new_tokens=1, do_sample=False
+    )
+    token = names["model"](torch.tensor([[5, 9]])).logits[0, -1].argmax()
+    assert answer[0]["generated_text"].endswith(f"w{token}")
