@@ -8,6 +8,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
+import mxfp4_gemm as mx
 import mxfp4_transformers
 
 
@@ -22,6 +23,11 @@ def direct(folder, **options):
     AutoModelForCausalLM.from_pretrained(folder, quantization_config=mxfp4_transformers.Mxfp4GemmConfig(), **options)
 
 
+def plain(folder, **options):
+    state = mx.quantize_model(AutoModelForCausalLM.from_pretrained(folder)).state_dict()
+    mx.load_quantized(AutoModelForCausalLM.from_pretrained(folder, **options), state)
+
+
 def main(rank, store, *folders):
     dist.init_process_group("gloo", init_method=Path(store).as_uri(), rank=int(rank), world_size=2)
     errors = [
@@ -34,6 +40,7 @@ def main(rank, store, *folders):
             {"distributed_config": DistributedConfig(tp_size=2, enable_expert_parallel=True)},
         )
     ]
+    errors.append(error(plain, folders[0], distributed_config=DistributedConfig(tp_size=2)))
     print(json.dumps(errors))
     dist.destroy_process_group()
 

@@ -292,4 +292,4 @@ def test_parallelism_is_refused_by_name(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert len(errors) == 24 and all("asks for tp_size=2" in str(error) for error in errors), errors
+    assert len(errors) == 26 and all("distributed_config or tp_plan" in str(error) for error in errors), errors

@@ -105,6 +105,8 @@ def load_quantized(
 
     recipe = Recipe(stated, None if quantize_input is None else chosen)
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    if sharded := [key for key, value in parameters.items() if hasattr(value, "device_mesh")]:
+        raise ValueError(f"{sharded[0]} is sharded, as by distributed_config or tp_plan; expected a whole model")
     float_keys = {join(name, matrix) for layer in layers for name in layer.names for matrix in layer.matrices}
     matching = Matching(model, _by_float_keys(given, weights, {*float_keys, *parameters}), stored_keys, recipe)
     for layer in layers:
