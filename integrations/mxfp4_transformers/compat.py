@@ -89,9 +89,12 @@ def renamed(keys: Iterable[str], conversions: list[Any], model: Any = None) -> d
     return {key: rename_source_key(key, renamings, converters, *prefix_and_state)[0] for key in ordered}
 
 
-def converted(key: str, conversions: list[Any]) -> tuple[str, str | None]:
-    """The key of the tensor that is made of one, and the pattern of the converter that does more than rename it."""
-    renamings, converters = (
-        [c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
-    return rename_source_key(key, renamings, converters)
+def converted(key: str, conversions: list[Any]) -> str:
+    """The key of the tensor that is made of one."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    return rename_source_key(key, renamings, [each for each in conversions if isinstance(each, WeightConverter)])[0]
+
+
+def is_converted(key: str, conversions: list[Any]) -> bool:
+    """Whether one of them does more than rename this tensor."""
+    return any(isinstance(each, WeightConverter) and each.rename_source_key(key)[1] for each in conversions)

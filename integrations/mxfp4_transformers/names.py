@@ -19,11 +19,13 @@ class Names:
         self._model, self._transposed, self._forwards = model, transposed, compat.usual_conversions(model)
         self._backwards = [each.reverse_transform() for each in reversed(self._forwards)]
         self._rebuilt = compat.rebuilt_for_compressed_tensors(model)
+        stacks = (key for key, tensor in model.named_parameters() if tensor.dim() == 3 and key.endswith(".down_proj"))
+        self.splits_float_experts = any(compat.is_converted(key, self._backwards) for key in stacks)
 
     def _loaded_as(self, name: str) -> str:
         """The tensor that transformers would make of a saved matrix."""
         (stored,) = compat.renamed([f"{name}.weight"], self._backwards).values()
-        return compat.converted(stored, self._forwards)[0]
+        return compat.converted(stored, self._forwards)
 
     def parts(self, layer: str, matrix: str) -> list[str]:
         """The matrices of one expert that transformers joins into a stack, if there are any."""
@@ -42,7 +44,7 @@ class Names:
             return f"{layer} was a Conv1D"
         if not all(self.parts(layer, matrix) for matrix in stacks):
             return f"transformers can't read {layer} one by one"
-        if not stacks and compat.converted(f"{layer}.weight", self._backwards)[1]:
+        if not stacks and compat.is_converted(f"{layer}.weight", self._backwards):
             return f"this model's checkpoints have {layer} split, joined or reordered"
         return None
 

@@ -82,7 +82,7 @@ def test_the_options_reach_the_layers_and_the_saved_config(family, changes, opti
     model, source = quantised(family, tmp_path, changes, **options)
     expected = logits(mx.quantize_model(source, **options))
     copy.deepcopy(model).save_pretrained(tmp_path / "packed")
-    config = stated(tmp_path / "packed") | ({"quantization_status": "compressed"} if "rotation" in options else {})
+    config = stated(tmp_path / "packed") | {"quantization_status": "compressed"}  # another stops transformers
     library("compressed_tensors.quantization").QuantizationConfig.model_validate(config)
     assert torch.equal(logits(model), expected) and torch.equal(logits(opened(tmp_path / "packed", family)), expected)
 

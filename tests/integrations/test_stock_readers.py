@@ -64,7 +64,7 @@ KINDS = {
     "half-of-a-fused-layer": Kind("llama", {"skip": ("lm_head", "up_proj")}, vllm="different quantization schemes"),
     "renamed-experts": Kind("mixtral"),
     "float-experts": Kind(
-        "mixtral", {"skip": ("lm_head", "*.0.mlp.experts")}, transformers="conversion of the weights"
+        "mixtral", {"skip": ("lm_head", "*.0.mlp.experts")}, transformers="open with mxfp4_transformers"
     ),
     "qwen3-next": Kind("qwen3_next"),
     "packed-gate": Kind("qwen3_next", {"skip": ("lm_head",)}, vllm="shared_expert_gate"),

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +22,8 @@ _INPUTS = {
 }
 # It passes over the rotation of a head, of experts, and of a layer that it has under another name.
 _ROTATED_BY_VLLM = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
-# transformers passes over every rotation. It refuses this status and quotes it, and vLLM reads no status.
-_ROTATED_STATUS = "rotated: open with mxfp4_transformers or vLLM"
+# transformers passes over rotations, and may draw float experts at random. It quotes this status, and vLLM reads none.
+_NOT_FOR_TRANSFORMERS = "open with mxfp4_transformers or vLLM"
 
 
 class Misread(Exception):
@@ -62,13 +62,11 @@ def _by_rotation(matrices: Iterable[Matrix]) -> list[tuple[torch.Tensor, list[st
     return groups
 
 
-def write(
-    matrices: list[Matrix], floats: list[str], aliases: Callable[[Iterable[str]], list[str]]
-) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The tensors and the `quantization_config`. That lists a matrix, or one of the `floats`, by its `aliases`."""
+def write(matrices: list[Matrix], floats: list[str], names: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors and the `quantization_config`. That lists a matrix, or one of the `floats`, by all its `names`."""
 
-    def listed(names: Iterable[str]) -> list[str]:
-        return [REGEX + re.escape(name[:-1]) if name.endswith("*") else name for name in aliases(names)]
+    def listed(layers: Iterable[str]) -> list[str]:
+        return [REGEX + re.escape(name[:-1]) if name.endswith("*") else name for name in names.aliases(layers)]
 
     tensors: dict[str, torch.Tensor] = {}
     products = defaultdict(list)
@@ -79,22 +77,22 @@ def write(
     groups = {
         f"group_{index}": {
             "format": _FORMAT,
-            "targets": listed(names) if len(products) > 1 else ["Linear"],
+            "targets": listed(layers) if len(products) > 1 else ["Linear"],
             "weights": _MXFP4 | {"dynamic": False},
             "input_activations": _INPUTS[product],
         }
-        for index, (product, names) in enumerate(products.items())
+        for index, (product, layers) in enumerate(products.items())
     }
     transforms = {}
-    for index, (rotation, names) in enumerate(_by_rotation(matrices)):
-        kind, tensors[f"{names[0]}.r{index}_input.weight"] = _stored_rotation(rotation, names[0])
+    for index, (rotation, layers) in enumerate(_by_rotation(matrices)):
+        kind, tensors[f"{layers[0]}.r{index}_input.weight"] = _stored_rotation(rotation, layers[0])
         uses = [{"location": "input", "inverse": False}, {"location": "weight_input", "inverse": True}]
-        apply = [use | {"targets": listed(names)} for use in uses]
+        apply = [use | {"targets": listed(layers)} for use in uses]
         transforms[f"r{index}"] = {"type": kind, "head_dim": len(rotation), "apply": apply}
     config = {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
-        "quantization_status": _ROTATED_STATUS if transforms else "compressed",
+        "quantization_status": _NOT_FOR_TRANSFORMERS if transforms or names.splits_float_experts else "compressed",
         "config_groups": groups,
         "ignore": listed(floats),
     }

@@ -72,5 +72,5 @@ def compressed(
         raise Misread("the model came with calibrated tensors that only their writer's config accounts for")
     state, floats = dict(state), dict(model.named_parameters(remove_duplicate=False)) | model._unused_tensors
     matrices = [each for name, layer in layers.items() for each in _matrices(name, layer, state, names)]
-    packed, config = export.write(matrices, list(_floats(floats)), names.aliases)
+    packed, config = export.write(matrices, list(_floats(floats)), names)
     return model._unused_tensors | names.stored(state | packed), config | model._unused_entries
