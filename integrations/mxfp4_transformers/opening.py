@@ -33,6 +33,9 @@ class Opening:
         forms = [form for key in keys for form in forms_of(self._model, key)]
         return min(forms, key=lambda form: form.removeprefix(self._owner(form)).lstrip(".").count("."))
 
+    def has_the_models_names(self) -> bool:
+        return all(self._owner(key) == key.rpartition(".")[0] for key in self._tensors)
+
     def set_aside(self, conversions: list[Any]) -> None:
         """Hides the parameters of each module that the checkpoint has quantised.
 

@@ -138,6 +138,10 @@ class Mxfp4GemmQuantizer(HfQuantizer):
             found = unused(model, tensors, conversions)
             self._unused, self._passed_over = {key: tensors.pop(key) for key in found}, set(found.values())
             if isinstance(self._job, Opening):
+                # Our own keys are converted already, and a rule may match them all the same.
+                stated = dict(self.quantization_config.stated or {})
+                if METHOD in (stated.get("quant_method"), stated.get("packed_by")) and self._job.has_the_models_names():
+                    conversions = []
                 self._job.set_aside(conversions)
         return conversions
 

@@ -115,6 +115,12 @@ def test_the_packages_own_saves_open_with_each_layers_product(tmp_path):
     assert torch.equal(logits(opened(tmp_path)), logits(plain))
 
 
+def test_own_keys_are_not_converted_again(tmp_path):
+    model = mx.quantize_model(tiny("mixtral"))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(opened(tmp_path, key_mapping={"blocks": "layers"})), logits(model))  # as Kimi K2.5 has
+
+
 def test_own_keys_can_be_asked_for(tmp_path):
     model, _ = quantised("mixtral", tmp_path)
     model.save_pretrained(tmp_path, save_original_format=False)
