@@ -11,7 +11,7 @@ import tune_table
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.formats.sizes import next_power_of_two
-from mxfp4_gemm.runtime import compat, prepare
+from mxfp4_gemm.runtime import compat, planning, routine
 
 CUDA = torch.device("cuda", 0)
 NATIVE = backends.name_for(CUDA) if torch.cuda.is_available() else None
@@ -29,7 +29,7 @@ class Backend(NamedTuple):
 
 def plan_of(problem, target):
     """The plan that a call would get, under the tuning table that is in force."""
-    return backends.module_of(target).plan(problem, target, prepare.choose_config(problem, target))
+    return backends.module_of(target).plan(problem, target, planning.choose_config(problem, target))
 
 
 @contextlib.contextmanager
@@ -42,6 +42,12 @@ def poisoned_allocations():
             yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans():
+    """Planning reads the environment, which tests change."""
+    routine.forget()
 
 
 def _select(name, monkeypatch):
@@ -86,7 +92,6 @@ def launches(monkeypatch):
         seen.append((step, start(step, tensors)))
 
     # Returning no kernel keeps every call on this path.
-    prepare.forget()
     monkeypatch.setattr(launch, "start", record)
     return seen
 
@@ -100,5 +105,6 @@ def force_config(tmp_path_factory, monkeypatch):
         key = tuning.Key(target.backend, target.arch, mode, layout, n, k, next_power_of_two(m), experts)
         path.write_text(tune_table.dumps({key: config}))
         monkeypatch.setenv(tuning.VARIABLE, str(path))
+        routine.forget()
 
     return write

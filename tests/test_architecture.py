@@ -44,7 +44,7 @@ def faults(name, source):
         yield "names a backend"
     if name != "runtime/compat.py" and re.search(r"\b(torch|triton|forward_ad|os)(\.\w+)*\._[a-zA-Z]", source):
         yield "uses a private name"
-    if name != "runtime/prepare.py" and re.search(r"functools\.(lru_)?cache", source):
+    if not name.startswith("runtime/") and re.search(r"functools\.(lru_)?cache", source):
         yield "keeps a cache"
     if name.startswith("gemm/") and re.search(r"^(import|from) torch", source, re.MULTILINE):
         yield "imports torch"
@@ -59,7 +59,7 @@ def test_every_file_keeps_the_rules():
 @pytest.mark.parametrize(
     "name, source, fault",
     [
-        ("spec/a.py", "from ..runtime import prepare", "imports upwards"),
+        ("spec/a.py", "from ..runtime import routine", "imports upwards"),
         ("backends/hopper/a.py", "def f():\n    from ... import ops", "imports upwards"),
         ("gemm/a.py", "from .cdna4.convert import quantize_tile", "imports a backend"),
         ("backends/passes.py", "fast = target.backend == 'hopper'", "names a backend"),

@@ -5,7 +5,7 @@ import torch
 
 import mxfp4_gemm as mx
 from mxfp4_gemm.backends import cpu
-from mxfp4_gemm.runtime import prepare
+from mxfp4_gemm.runtime import routine
 from mxfp4_gemm.spec.activations import Gate
 
 launch = pytest.importorskip("mxfp4_gemm.runtime.launch", reason="needs Triton")
@@ -18,18 +18,16 @@ def test_the_kernels_pass(backend):
 
 def spoil_plans(monkeypatch, spoil):
     """After each call's last launch, `spoil` gets its tensors."""
-    real_gemm, real_program = cpu.gemm, launch.Program.__call__
+    real_gemm, real_program = cpu.gemm, launch.Program.run
     monkeypatch.setattr(cpu, "gemm", lambda problem, tensors: (real_gemm(problem, tensors), spoil(tensors)))
-    monkeypatch.setattr(
-        launch.Program, "__call__", lambda *given, **more: (real_program(*given, **more), spoil(given[1]))
-    )
-    prepare.forget()
+    monkeypatch.setattr(launch.Program, "run", lambda *given, **more: (real_program(*given, **more), spoil(given[1])))
+    routine.forget()
 
 
 @pytest.fixture(autouse=True)
 def _forget_spoilt_plans():
     yield
-    prepare.forget()
+    routine.forget()
 
 
 @pytest.mark.parametrize("value", [0, torch.nan])
@@ -46,7 +44,7 @@ def test_a_kernel_that_gets_one_row_of_a_tall_tile_wrong_is_caught(backend, valu
 def test_wrong_experts_and_a_kernel_that_fails_are_caught(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("mxfp4_gemm.ops.moe._gate", lambda options: Gate("gelu", 1.0, 0.0, None))
-        prepare.forget()
+        routine.forget()
         with pytest.raises(RuntimeError, match="weight-only experts is off by"):
             mx.self_check("cpu")
     spoil_plans(monkeypatch, lambda tensors: 1 / 0)

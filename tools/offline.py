@@ -15,7 +15,7 @@ import build
 build.write_source_ops()
 
 from mxfp4_gemm import backends  # noqa: E402
-from mxfp4_gemm.runtime import compat, launch, prepare  # noqa: E402
+from mxfp4_gemm.runtime import compat, launch, routine  # noqa: E402
 from mxfp4_gemm.spec.plan import Launch, Target  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
@@ -40,11 +40,11 @@ def pretend(
         mock.patch.object(launch, "start", run),
         mock.patch.object(compat, "mm_in_fp32", library),
     ):
-        prepare.forget()
+        routine.forget()
         try:
             yield
         finally:
-            prepare.forget()
+            routine.forget()
 
 
 def specialize(step: Launch, tensors: Tensors, arch: str) -> tuple[GPUTarget, Any, Any, Any, Any]:
@@ -56,7 +56,7 @@ def specialize(step: Launch, tensors: Tensors, arch: str) -> tuple[GPUTarget, An
     kernel, backend = step.kernel, triton.compiler.make_backend(target)
     # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up.
     extra = {"debug": False, "instrumentation_mode": triton.knobs.compilation.instrumentation_mode}
-    keywords = launch.bind(step, tensors) | step.options | extra
+    keywords = launch.bind(step.sized(), tensors) | step.options | extra
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     return target, *kernel._pack_args(backend, keywords, *binder(**keywords))
 

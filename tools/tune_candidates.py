@@ -12,7 +12,7 @@ from mxfp4_gemm.backends.hopper import heuristic
 from mxfp4_gemm.backends.hopper.config import grid_of
 from mxfp4_gemm.backends.stand_ins import stand_in
 from mxfp4_gemm.formats.sizes import cdiv
-from mxfp4_gemm.runtime import prepare
+from mxfp4_gemm.runtime import planning
 from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 
@@ -69,7 +69,7 @@ def legal_configs(problem: Problem, target: Target) -> list[Any]:
     """Each once. The first is what the package uses without a user's table."""
     backend, like = backends.module_of(target), stand_in(problem, target)
     with tune_table.in_force({}):
-        configs = [prepare.choose_config(problem, target)]
+        configs = [planning.choose_config(problem, target)]
     if problem.stack:  # the heuristic can only guess how many rows each expert has
         configs += (
             backend.default_config(dataclasses.replace(like, m=m), target) for m in (cdiv(like.m, 2), 2 * like.m)

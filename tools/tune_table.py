@@ -11,7 +11,7 @@ from unittest import mock
 
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.backends.tuning import Key
-from mxfp4_gemm.runtime import prepare
+from mxfp4_gemm.runtime import routine
 
 Table = dict[Key, Any]
 
@@ -61,7 +61,7 @@ def in_force(table: Table) -> Iterator[None]:
         path.write_text(dumps(table), encoding="utf-8")
         try:
             with mock.patch.dict(os.environ, {tuning.VARIABLE: str(path)}):
-                prepare.forget()
+                routine.forget()
                 yield
         finally:
-            prepare.forget()
+            routine.forget()

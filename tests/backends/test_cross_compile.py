@@ -86,7 +86,7 @@ def test_a_layer_of_experts_and_its_gradient_compile(arch):
 @pytest.mark.parametrize("quantize_input", [False, True, "fp8"])
 def test_a_layers_scratch_is_as_the_docs_say(monkeypatch, arch, quantize_input):
     hidden, inner, top_k, plans = 2048, 768, 8, []
-    monkeypatch.setattr(launch.Program, "__call__", lambda program, tensors: plans.append(program.plan))
+    monkeypatch.setattr(launch.Program, "run", lambda program, tensors, m: plans.append(program.plan))
     with offline.pretend(offline.target_named(arch), None):
         module = mxfp4_gemm.Experts(**expert_layers.layer(8, hidden, inner, quantize_input=quantize_input))
         for tokens in 1, 100, 2048, 20480:
@@ -198,5 +198,5 @@ def test_every_shape_gets_a_legal_plan_with_bounded_scratch(arch, mode, m, n, bl
     backend = backends.module_of(target)
     assert backend.why_illegal(backend.default_config(problem, target), problem, target) is None
     buffers = plan_of(problem, target).buffers
-    scratch = sum(torch.Size(buffer.shape).numel() * buffer.dtype.itemsize for buffer in buffers)
+    scratch = sum(buffer.nbytes for buffer in buffers)
     assert scratch <= 256e6 + 2 * m * (32 * blocks + n)

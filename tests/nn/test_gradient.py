@@ -6,7 +6,7 @@ import torch
 import mxfp4_gemm as mx
 import oracle
 from model_kit import K, M, N, loaded_linear, random_weight
-from mxfp4_gemm.ops import matmul
+from mxfp4_gemm.ops import backward
 
 
 def expected_gradients(x, data, scales, bias, incoming, quantize_input=False, activation=None):
@@ -65,10 +65,10 @@ def test_weights_beyond_fp16s_range():
 
 
 def test_from_each_layout_in_chunks(layout, monkeypatch):
-    monkeypatch.setattr(matmul, "_BACKWARD_CHUNK", 96 * N)
+    monkeypatch.setattr(backward, "_CHUNK", 96 * N)
     data, scales = random_weight(N, K)
     weight, incoming = mx.prepare_weight(data, scales), torch.randn(M, N).bfloat16()
-    gradient = matmul.INPUT_GRADIENT.functional(incoming, weight._data, weight._scales, list(weight._info))
+    gradient = mx._ops.ops.matmul_input_gradient(incoming, weight._data, weight._scales, list(weight._info))
     oracle.assert_close(gradient, *expected_gradients(torch.empty(M, K), data, scales, None, incoming)[0])
 
 

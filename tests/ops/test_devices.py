@@ -1,7 +1,5 @@
 """Every op compares its operands' devices, and its fake refuses what the real call refuses."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -11,42 +9,42 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import calls
 import mxfp4_gemm as mx
 import oracle
-from mxfp4_gemm._ops import ops
+from mxfp4_gemm._ops import add_op_namespace_prefix, ops
 
 X, W, S = calls.operands(4, 32, 64)
 A, A_SCALES = oracle.quantize(X)
 WEIGHT = mx.prepare_weight(W, S)
 Y, BIAS, FACTS = torch.full((4, 32), 7.0), torch.ones(32), list(WEIGHT._info)
 PACKED = {"x": A, "x_scales": A_SCALES, "w": W, "w_scales": S}
-PREPARED = {"x": X, "weight": W, "the weight's scales": S, "bias": BIAS}
+PREPARED = {"x": X, "weight": W, "the weight's scales": S, "bias": BIAS, "rotation": torch.eye(32)}
 EXPERTS = {
     "x": X,
     "weight": W[None],
     "the weight's scales": S[None],
-    "offsets": torch.tensor([4]).int(),
     "bias": Y[:1].clone(),
+    "offsets": torch.tensor([4]).int(),
 }
 BATCH = {"x": X[None], "w": W[None], "w_scales": S[None], "y_scale": torch.ones(1)}
 PARTIALS = {"partials": torch.ones(2, 4, 32), "bias": BIAS}
+PRODUCT = FACTS, X.dtype, "False", "even", None, False
 # Each op's tensors, by the names that their public function has for them, and then its other arguments.
+WRITING = {
+    "batched_gemm": ({"y": Y[None]} | BATCH, X.dtype, [], False, "True"),
+    "gemm": ({"y": Y} | PACKED | {"bias": BIAS}, "afp4wfp4", X.dtype, [], False, False, 1.0, 1.0),
+    "grouped_matmul": ({"out": Y} | EXPERTS, *PRODUCT),
+    "matmul": ({"out": Y} | PREPARED, *PRODUCT),
+    "splitk_reduce": ({"out": Y} | PARTIALS, None, X.dtype),
+}
 OPS = {
-    "batched_gemm": (BATCH, X.dtype, [], False, True),
-    "batched_gemm_out": ({"y": Y[None]} | BATCH, [], False, True),
     "dequantize": ({"data": W, "scales": S}, X.dtype),
     "e8m0_shuffle": ({"scales": S},),
-    "gemm": (PACKED | {"bias": BIAS}, "afp4wfp4", X.dtype, [], False, 1.0, 1.0),
-    "gemm_out": ({"y": Y} | PACKED, "afp4wfp4", [], False),
-    "grouped_matmul": (EXPERTS, FACTS, X.dtype, False, None),
-    "grouped_matmul_out": ({"out": Y} | EXPERTS, FACTS, False, None),
-    "matmul": (PREPARED, FACTS, X.dtype, False, None, False),
     "matmul_input_gradient": ({"gradient": Y, "weight": W, "the weight's scales": S}, FACTS),
-    "matmul_out": ({"out": Y} | PREPARED, FACTS, False, None, False),
     "missing_gradient": ({"gradient": Y},),
     "quantize": ({"x": X}, "even", False),
     "shuffle_weight": ({"data": W},),
-    "splitk_reduce": (PARTIALS, None, X.dtype),
-    "splitk_reduce_out": ({"out": Y} | PARTIALS, None),
     "tripwire": ({"source": Y},),
+    **{op: (dict(list(tensors.items())[1:]), *others) for op, (tensors, *others) in WRITING.items()},
+    **{f"{op}_out": arguments for op, arguments in WRITING.items()},
 }
 OPERANDS = [(op, name) for op, (tensors, *_) in OPS.items() if len(tensors) > 1 for name in tensors]
 
@@ -56,9 +54,14 @@ def call(op, change=lambda name, tensor: tensor):
     return getattr(ops, op)(*(change(name, tensor.clone()) for name, tensor in tensors.items()), *others)
 
 
-def test_every_op_is_listed():
-    schemas = (Path(__file__).parents[1] / "released" / "schemas.txt").read_text().splitlines()
-    assert list(OPS) == [line.partition("(")[0] for line in schemas]
+def test_each_op_has_one_schema_and_is_listed():
+    prefix = add_op_namespace_prefix("")
+    names = {name.removeprefix(prefix) for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
+    # The tests of `Experts` have the others.
+    assert {name.removesuffix("_out") for name in names - OPS.keys()} == {"experts", "grouped_matmul_input_gradient"}
+    for name in names & {f"{name}_out" for name in names}:
+        returning, writing = (getattr(ops, each).default._schema for each in (name.removesuffix("_out"), name))
+        assert [each.name for each in writing.arguments[1:]] == [each.name for each in returning.arguments]
 
 
 @pytest.mark.parametrize("op", OPS)

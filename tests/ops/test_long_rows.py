@@ -8,7 +8,7 @@ import mxfp4_gemm as mx
 import oracle
 from backend_fixtures import Backend, poisoned_allocations
 from mxfp4_gemm.backends import cpu
-from mxfp4_gemm.ops import matmul
+from mxfp4_gemm.ops import backward
 
 CPU = Backend("cpu", torch.device("cpu"))
 K = 2 * 768 + 320  # the last part ends inside a run of shuffled scales
@@ -53,7 +53,7 @@ def test_a_batch_invariant_row_keeps_its_bits():
 
 
 def test_the_gradient(monkeypatch):
-    monkeypatch.setattr(matmul, "_BACKWARD_CHUNK", 768 * 8)
+    monkeypatch.setattr(backward, "_CHUNK", 768 * 8)
     (x, data, scales), incoming = calls.operands(37, 8, K), torch.randn(37, 8).bfloat16()
     mx.matmul(x.requires_grad_(), mx.prepare_weight(data, scales)).backward(incoming)
     weights = oracle.dequantize(data, scales)

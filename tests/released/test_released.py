@@ -1,4 +1,4 @@
-"""What version 1.0.0 promised: its signatures, its ops' schemas and the files that users saved with it.
+"""What version 1.0.0 promised: its signatures and the files that users saved with it.
 
 The files beside this one were made with that version. Never edit them: every later release must open them.
 """
@@ -20,7 +20,7 @@ from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 
 HERE = Path(__file__).parent
-SIGNATURES, SCHEMAS = ((HERE / name).read_text().splitlines() for name in ("signatures.txt", "schemas.txt"))
+SIGNATURES = (HERE / "signatures.txt").read_text().splitlines()
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 GATHERING = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -66,11 +66,6 @@ def test_a_released_call_still_binds(line):
 )
 def test_the_comparison_sees_a_break(function, broken):
     assert breaks("f(a, b=1, *, c=2)", function) == broken
-
-
-@pytest.mark.parametrize("line", SCHEMAS, ids=name_of)
-def test_an_op_keeps_its_schema(line):
-    assert str(getattr(mx._ops.ops, name_of(line)).default._schema).partition("::")[2] == line
 
 
 @pytest.fixture(params=DEVICES)

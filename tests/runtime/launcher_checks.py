@@ -12,7 +12,7 @@ import triton
 import calls
 import mxfp4_gemm
 import stubbed_gpu
-from mxfp4_gemm.runtime import launch, prepare
+from mxfp4_gemm.runtime import launch, routine
 
 stubbed_gpu.install()
 X, DATA, SCALES = calls.operands(16, 128, 4096)
@@ -60,7 +60,7 @@ def compare(release):
     # Another M of the size class repeats that plan.
     fewer_rows = [functools.partial(call.func, call.args[0][5:], WEIGHT, **call.keywords) for call in CALLS[1:4]]
     repeated = [launches(call) for call in fewer_rows]
-    prepare.forget()
+    routine.forget()
     assert repeated == [(launches(call)[0], 0) for call in fewer_rows]
     # The copy engine is told of x's own rows, and not of the size class's.
     parameters = repeated[1][0][-1].parameters

@@ -73,4 +73,5 @@ def install(record=True):
     backends.target_for = lambda device: target
     launch.index_of = lambda device: 0
     compat.current_device, compat.current_stream = driver.get_current_device, driver.get_current_stream
+    compat.is_capturing = lambda: False
     compat.allocate, compat.free = lambda size, stream: SCRATCH, lambda address: None

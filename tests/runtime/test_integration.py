@@ -24,25 +24,22 @@ def test_ops_declare_what_they_do(backend):
     x, data, scales = backend.put(*calls.operands(4, 64, 128))
     y, ends = x.new_zeros(4, 64), backend.put(torch.tensor([3], dtype=torch.int32))
     one, stack = mxfp4_gemm.prepare_weight(data, scales), mxfp4_gemm.prepare_weight(data[None], scales[None])
-    prepared = x, one._data, one._scales, None, list(one._info)
-    experts = x, stack._data, stack._scales, ends, None, list(stack._info)
-    batch = x[None], data[None], scales[None], None
-    for op, arguments in {
-        ops.gemm: (x, None, data, scales, None, "a16wfp4", x.dtype, [], False, 1.0, 1.0),
-        ops.gemm_out: (y, x, None, data, scales, "a16wfp4", [], False),
-        ops.splitk_reduce: (x[None], None, "relu", x.dtype),
-        ops.splitk_reduce_out: (y, x[:, :64], None, None),
+    choices = x.dtype, "False", "even", None, False
+    functional = {
         ops.quantize: (x, "even", True),
         ops.dequantize: (data, scales, x.dtype),
         ops.shuffle_weight: (data,),
         ops.e8m0_shuffle: (scales,),
-        ops.matmul: (*prepared, x.dtype, False, None, False),
-        ops.matmul_out: (y, *prepared, False, None, False),
-        ops.grouped_matmul: (*experts, x.dtype, False, None),
-        ops.grouped_matmul_out: (y, *experts, False, None),
-        ops.batched_gemm: (*batch, x.dtype, [], True, True),
-        ops.batched_gemm_out: (y[None], *batch, [], False, True),
-    }.items():
+    }
+    for name, out, *arguments in [
+        ("gemm", y, x, None, data, scales, None, "a16wfp4", x.dtype, [], False, False, 1.0, 1.0),
+        ("splitk_reduce", y, x[None, :, :64], None, "relu", x.dtype),
+        ("matmul", y, x, one._data, one._scales, None, None, list(one._info), *choices),
+        ("grouped_matmul", y, x, stack._data, stack._scales, None, ends, list(stack._info), *choices),
+        ("batched_gemm", y[None], x[None], data[None], scales[None], None, x.dtype, [], False, "True"),
+    ]:
+        functional |= {getattr(ops, name): tuple(arguments), getattr(ops, f"{name}_out"): (out, *arguments)}
+    for op, arguments in functional.items():
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 

@@ -25,8 +25,7 @@ from .ops.aiter import (
     gemm_afp4wfp4_preshuffled_weight_scales,
     shuffle_weight,
 )
-from .ops.grouped import grouped_matmul
-from .ops.matmul import matmul
+from .ops.matmul import grouped_matmul, matmul
 from .ops.quantize import dequantize, quantize
 from .ops.reduce import splitk_reduce
 from .ops.shuffle import preshuffle

@@ -12,7 +12,7 @@ import oracle
 from backend_fixtures import plan_of
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
-from mxfp4_gemm.runtime import prepare
+from mxfp4_gemm.runtime import planning, routine
 
 pytest.importorskip("triton")
 
@@ -106,13 +106,13 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
 def test_every_tile_in_a_layer_of_experts(hopper, monkeypatch, launches, tile):
     """Gathered and gated, then plain. One expert's last tile is nearly empty, one's nearly full, and one has none."""
     config = Config(*tile[:4], splits=3, stages=tile.stages[-1], resident=len(tile.stages))
-    monkeypatch.setattr(prepare, "choose_config", lambda problem, target: config)
+    monkeypatch.setattr(planning, "choose_config", lambda problem, target: config)
     product = calls.QUANTIZE_INPUT[calls.mode_for(tile.route)]
     arguments = expert_layers.layer(experts=3, hidden=1056, inner=544, quantize_input=product)
     x, ids, weights = expert_layers.routed(arguments, 2 * tile.block_m + 2, 1)
     ids[:], ids[1 : 2 * tile.block_m - 1 : 2] = 0, 2
     y = mxfp4_gemm.Experts(**arguments).to(hopper.device)(*hopper.put(x, ids, weights))
-    prepare.forget()
+    routine.forget()
     expert_layers.assert_close(y, oracle.experts(x, ids, weights, **arguments), product)
     for compiled in (compiled for _, compiled in launches if compiled.name == "hopper_kernel"):
         assert (compiled.metadata.shared + 1024) * config.resident <= 228 << 10

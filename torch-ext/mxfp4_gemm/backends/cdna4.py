@@ -242,12 +242,12 @@ def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, 
     if not config.two_pass:
         return Plan(), x
     shuffle = config.block_m >= SCALE_GROUP and not problem.stack  # whose tiles start at any row
-    shape, scales = passes.quantized_scales(m, k, shuffle)
+    shape, scales = passes.quantized_scales(problem.rows, k, shuffle)
     buffers = (
-        Buffer(name="x_data", shape=(m, k // 2), dtype=torch.uint8),
+        Buffer(name="x_data", shape=(problem.rows, k // 2), dtype=torch.uint8),
         Buffer(name="x_scales", shape=shape, dtype=torch.uint8),
     )
-    first = passes.quantize(target, x, m, k, shuffle)._replace(buffers=buffers)
+    first = passes.quantize(target, x, problem.rows, k, shuffle, "x_data")._replace(buffers=buffers)
     return first, Input(values=dense("x_data", torch.uint8, m, k // 2), scales=scales)
 
 
@@ -311,7 +311,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),
             x=strided(x.values),
-            m=m,
+            m=problem.rows,
             x_scales=strided(x.scales),
             stack=stack,
             sources=sources(problem),

@@ -169,11 +169,11 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
 
 
 def quantize(tensors: Tensors, x: Input, m: int, k: int, shuffle: bool) -> None:
-    data, scales, group = tensors["x_data"], tensors["x_scales"], shuffled.SCALE_GROUP
+    data, scales, group = tensors["y"].view(m, k // 2), tensors["x_scales"], shuffled.SCALE_GROUP
     if shuffle:
         scales = scales.fill_(mxfp4.UNIT_SCALE).view(len(scales) // group, -1)
     for rows, part in _tiles(m, k):
-        data[rows, _per(part, 2)], exponents = mxfp4.quantize(tensors[x.values.name][rows, part], x.rounding)
+        data[rows, _per(part, 2)], exponents = mxfp4.quantize(x.values.view(tensors, m, k)[rows, part], x.rounding)
         if shuffle:
             padded = shuffled.shuffle_scales(exponents)
             groups = padded.view(len(padded) // group, -1)[: cdiv(len(exponents), group)]
@@ -183,8 +183,9 @@ def quantize(tensors: Tensors, x: Input, m: int, k: int, shuffle: bool) -> None:
 
 
 def dequantize(tensors: Tensors, data: Operand, scales: Operand, m: int, k: int) -> None:
+    matrices = tensors | {data.name: data.view(tensors, m, k // 2)}
     for rows, part in _tiles(m, k):
-        tensors["values"][rows, part] = _expand(tensors, data, scales, rows, part, k)
+        tensors["y"].view(m, k)[rows, part] = _expand(matrices, data, scales, rows, part, k)
 
 
 def reduce(tensors: Tensors, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> None:

@@ -62,7 +62,7 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
 def _sums(product: Problem, matrix: Tensors, x: torch.Tensor) -> torch.Tensor:
     """One expert's product with its bias, in fp32."""
     y, bias = x.new_empty((len(x), product.n), dtype=torch.float32), matrix.get("bias")
-    source = product.x._replace(values=dense("x", x.dtype, *x.shape), gather=None)
+    source = product.x._replace(values=dense("x", x.dtype, *x.shape), gather=False)
     epilogue = Epilogue(y=dense("y", y.dtype, *y.shape))
     cpu.gemm(dataclasses.replace(product, m=len(x), x=source, epilogue=epilogue, stack=None), matrix | {"x": x, "y": y})
     if bias is None:
@@ -70,20 +70,21 @@ def _sums(product: Problem, matrix: Tensors, x: torch.Tensor) -> torch.Tensor:
     return y.add_(routing.alternate(bias[None]) if product.epilogue.bias_in_halves else bias)
 
 
-def experts(layer: ExpertLayer, tensors: Tensors) -> None:
+def experts(layer: ExpertLayer, tensors: Tensors, m: int) -> None:
     """Takes so many tokens at a time that its memory does not grow with them."""
     down_tensors = {name: tensors[DOWN_KEYS[name]] for name in ("w", "w_scales", "bias")}
-    x, weights, gate = tensors["x"], tensors[layer.weights.name], layer.gate_up.epilogue.gate
-    step = cdiv(4 * _CHUNK, layer.top_k * max(layer.down.n, layer.gate_up.n))
-    for tokens in cpu.slices(layer.tokens, step):
+    x, y = (each.view(tensors, m, layer.down.n) for each in (layer.gate_up.x.values, layer.y))
+    weights, gate, top_k = tensors[layer.weights.name], layer.gate_up.epilogue.gate, layer.down.top_k
+    step = cdiv(4 * _CHUNK, top_k * max(layer.down.n, layer.gate_up.n))
+    for tokens in cpu.slices(m, step):
         ids = tensors[layer.ids.name][tokens]
         picks, offsets = routing.route(ids, tensors["expert_map"], layer.experts)
         rows = x.new_zeros((ids.numel(), layer.down.n), dtype=torch.float32)
         for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
             if end > start and gate:
                 own = picks[start:end]
-                sums = _sums(layer.gate_up, _matrix(tensors, expert), x[tokens][own // layer.top_k].contiguous())
+                sums = _sums(layer.gate_up, _matrix(tensors, expert), x[tokens][own // top_k].contiguous())
                 hidden = torch.cat([gate.apply(sums[part]) for part in cpu.groups_of_rows(layer.gate_up, len(sums))])
                 shares = weights[tokens].flatten()[own, None].float()
                 rows[own] = _sums(layer.down, _matrix(down_tensors, expert), hidden.to(x.dtype)) * shares
-        tensors["y"][tokens] = sum(rows.unflatten(0, ids.shape).unbind(1))
+        y[tokens] = sum(rows.unflatten(0, ids.shape).unbind(1))

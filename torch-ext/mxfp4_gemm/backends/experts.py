@@ -37,8 +37,8 @@ def _route(layer: ExpertLayer, target: Target, heights: list[int]) -> Plan:
         places=Pointer("places"),
         first_table=Pointer("table"),
         second_table=Pointer("down_table"),
-        m=picks,
-        top_k=layer.top_k,
+        m=layer.down.rows,
+        top_k=layer.down.top_k,
         first_size=most_tiles(picks, experts, heights[0]),
         second_size=most_tiles(picks, experts, heights[1]),
         EXPERTS=experts,
@@ -49,31 +49,31 @@ def _route(layer: ExpertLayer, target: Target, heights: list[int]) -> Plan:
         LANES=lanes,
         AT_ONCE=at_once,
     )
-    buffers = (Buffer(name=name, shape=(picks,), dtype=torch.int32) for name in ("sources", "places"))
+    buffers = (Buffer(name=name, shape=(layer.down.rows,), dtype=torch.int32) for name in ("sources", "places"))
     return plan._replace(buffers=tuple(buffers))
 
 
 def _combine(layer: ExpertLayer, target: Target) -> Plan:
-    n, weights = layer.down.n, layer.weights.addressing
-    block = _NARROW_SUM if next_power_of_two(layer.tokens) <= target.units else _WIDE_SUM
+    tokens, n, weights = layer.gate_up.ungathered.rows, layer.down.n, layer.weights.addressing
+    block = _NARROW_SUM if next_power_of_two(tokens.most) <= target.units else _WIDE_SUM
     return passes.single(
         combine_kernel,
         target,
-        programs=layer.tokens * cdiv(n, block),
+        programs=tokens * cdiv(n, block),
         rows=Pointer(layer.down.epilogue.y.name),
         places=Pointer("places"),
         weights=Pointer(layer.weights.name),
         row_stride=weights.row_stride,
         column_stride=weights.column_stride,
         y=strided(layer.y),
-        top_k=layer.top_k,
+        top_k=layer.down.top_k,
         N=n,
         BLOCK=block,
     )
 
 
 def _result(product: Problem, width: int) -> Buffer:
-    return Buffer(name=product.epilogue.y.name, shape=(product.m, width), dtype=product.epilogue.y.dtype)
+    return Buffer(name=product.epilogue.y.name, shape=(product.rows, width), dtype=product.epilogue.y.dtype)
 
 
 def plan(layer: ExpertLayer, target: Target, gate_up_config: Any, down_config: Any) -> Plan:

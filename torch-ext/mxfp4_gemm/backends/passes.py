@@ -16,6 +16,7 @@ from ..gemm.quantize_fp8 import quantize_fp8_kernel
 from ..gemm.reduce import reduce_kernel
 from ..spec.plan import Buffer, EpilogueSpec, Launch, Output, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
+from ..spec.rows import Rows
 from . import Quantizer, backend_of
 
 ABSENT = tl.constexpr(0)  # Triton 3.6 can't pass None inside a tuple
@@ -33,7 +34,7 @@ _MANY_ROWS_PER_WARP, _ROTATED_PER_WARP, _FEW_ROWS_PER_WARP = 2048, 1024, 512  # 
 _MOST_PLANE_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
 
 
-def single(kernel: Any, target: Target, programs: int, warps: int = _WARPS, **arguments: Any) -> Plan:
+def single(kernel: Any, target: Target, programs: int | Rows, warps: int = _WARPS, **arguments: Any) -> Plan:
     """The plan of one pass."""
     dependent = backend_of(target).dependent_launch
     options = {"num_warps": warps, "enable_fp_fusion": False} | ({"launch_pdl": True} if dependent else {})
@@ -66,27 +67,27 @@ def carry(x: Input) -> int | None:
     return ROUNDING_CARRY[x.rounding] if x.quantize_to is Format.MXFP4 else None
 
 
-def quantized_scales(m: int, k: int, shuffle: bool) -> tuple[tuple[int, int], Operand]:
+def quantized_scales(m: Rows, k: int, shuffle: bool) -> tuple[tuple[Rows, int], Operand]:
     """The shape of the scales that `quantize` writes, and where they lie."""
     if not shuffle:
-        return (m, k // BLOCK), dense("x_scales", torch.uint8, m, k // BLOCK)
-    rows, columns = shuffled.scales_shape(m, k // BLOCK)
-    groups, group_bytes = rows // shuffled.SCALE_GROUP, columns * shuffled.SCALE_GROUP
+        return (m, k // BLOCK), dense("x_scales", torch.uint8, m.most, k // BLOCK)
+    rows, columns = m.then(lambda m: shuffled.scales_shape(m, 0)[0]), shuffled.scales_shape(0, k // BLOCK)[1]
+    groups, group_bytes = rows.most // shuffled.SCALE_GROUP, columns * shuffled.SCALE_GROUP
     return (rows, columns), dense("x_scales", torch.uint8, groups, group_bytes, SHUFFLED.name)
 
 
-def quantize(target: Target, x: Input, m: int, k: int, shuffle: bool) -> Plan:
-    """x into the dense tensors "x_data" and "x_scales"."""
+def quantize(target: Target, x: Input, m: Rows, k: int, shuffle: bool, data: str = "y") -> Plan:
+    """x into the dense tensors `data` and "x_scales"."""
     quantizer, ((rows, columns), scales) = backend_of(target).quantizer, quantized_scales(m, k, shuffle)
-    elements, width = _tile(target, x, rows, columns * BLOCK, BLOCK, _FEW_TO_QUANTIZE)
+    elements, width = _tile(target, x, rows.most, columns * BLOCK, BLOCK, _FEW_TO_QUANTIZE)
     block_k = min(width, quantizer.shuffled_columns) if shuffle else width
     block_m = elements * quantizer.lanes // ARITHMETIC_QUANTIZER.lanes // block_k
     return single(
         quantizer.kernel,
         target,
-        programs=cdiv(rows, block_m) * cdiv(columns * BLOCK, block_k),
+        programs=rows.tiles(block_m) * cdiv(columns * BLOCK, block_k),
         x=strided(x.values),
-        data=Pointer("x_data"),
+        data=Pointer(data),
         scales=Pointer("x_scales"),
         m=m,
         K=k,
@@ -98,16 +99,17 @@ def quantize(target: Target, x: Input, m: int, k: int, shuffle: bool) -> Plan:
     )
 
 
-def _expand(target: Target, x: Input, out: str, m: int, k: int, padded_k: int, planes: int, order: str | None) -> Plan:
-    elements, block_k = _tile(target, x, m, padded_k, _REGROUPED_COLUMNS, _FEW_TO_EXPAND)
+def _expand(target: Target, x: Input, out: str, m: Rows, k: int, padded_k: int, planes: int, order: str | None) -> Plan:
+    elements, block_k = _tile(target, x, m.most, padded_k, _REGROUPED_COLUMNS, _FEW_TO_EXPAND)
     return single(
         expand_kernel,
         target,
-        programs=cdiv(m, elements // block_k) * cdiv(padded_k, block_k),
+        programs=m.tiles(elements // block_k) * cdiv(padded_k, block_k),
         x=strided(x.values),
         scales=strided(x.scales),
         out=Pointer(out),
         m=m,
+        plane_rows=m.most,
         K=k,
         PADDED_K=padded_k,
         SCALES=without_strides(x.scales),
@@ -120,8 +122,8 @@ def _expand(target: Target, x: Input, out: str, m: int, k: int, padded_k: int, p
     )
 
 
-def dequantize(target: Target, data: Operand, scales: Operand, m: int, k: int) -> Plan:
-    return _expand(target, Input(values=data, scales=scales), "values", m, k, padded_k=k, planes=1, order=None)
+def dequantize(target: Target, data: Operand, scales: Operand, m: Rows, k: int) -> Plan:
+    return _expand(target, Input(values=data, scales=scales), "y", m, k, padded_k=k, planes=1, order=None)
 
 
 def staged_dtype(problem: Problem) -> torch.dtype:
@@ -149,8 +151,8 @@ def _row_shares(target: Target, x: Input, m: int, columns: int) -> tuple[int, in
 
 def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple: int, order: str | None) -> Plan:
     """W4A8's x in "staged", with K padded with zeros to a multiple, and each row's scale in "x_row_scales"."""
-    m, x, padded_k = problem.m, problem.x, round_up(problem.k, multiple)
-    sharers, scan, block_k, warps = _row_shares(target, x, m, padded_k)
+    m, x, padded_k = problem.rows, problem.x, round_up(problem.k, multiple)
+    sharers, scan, block_k, warps = _row_shares(target, x, m.most, padded_k)
     plan = single(
         quantize_fp8_kernel,
         target,
@@ -173,11 +175,14 @@ def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple:
 
 
 def stage(problem: Problem, target: Target, multiple: int, order: str | None = None) -> Plan:
-    """x as a 16-bit main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple."""
+    """x as a 16-bit main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple.
+
+    The planes lie as far apart as they do for the largest M of the size class.
+    """
     if problem.x.quantize_to is Format.FP8:
         return quantize_fp8(problem, target, torch.bfloat16, multiple, order)
     count, padded_k = planes(problem), round_up(problem.k, multiple)
-    plan = _expand(target, problem.x, "staged", problem.m, problem.k, padded_k, count, order)
+    plan = _expand(target, problem.x, "staged", problem.rows, problem.k, padded_k, count, order)
     staged = Buffer(name="staged", shape=(count, problem.m, padded_k), dtype=staged_dtype(problem))
     return plan._replace(buffers=(staged,))
 
@@ -220,16 +225,16 @@ def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
     return {"output": output, "EPILOGUE": spec}
 
 
-def reduce(target: Target, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> Plan:
-    few = next_power_of_two(m) * n <= _FEW_TO_REDUCE * target.units
+def reduce(target: Target, partials: Operand, splits: int, m: Rows, n: int, epilogue: Epilogue) -> Plan:
+    few = next_power_of_two(m.most) * n <= _FEW_TO_REDUCE * target.units
     width = min(next_power_of_two(n), _SMALL_SUM_TILE)
     rows = (_SMALL_SUM_TILE if few else _LARGE_SUM_TILE) // width
     return single(
         reduce_kernel,
         target,
-        programs=cdiv(m, rows) * cdiv(n, width),
+        programs=m.tiles(rows) * cdiv(n, width),
         partials=strided(partials),
-        split_stride=partials.addressing.matrix_stride,
+        split_stride=partials.addressing.matrix_stride if partials.name != "partials" else None,
         m=m,
         N=n,
         SPLITS=splits,
@@ -249,15 +254,14 @@ def split_k(problem: Problem, target: Target, span: int, main: Callable[[int, Ep
 
     The main kernel writes row r of split s to row s * M + r of its epilogue's y.
     """
-    m, n, splits = problem.m, problem.n, cdiv(problem.k, span)
+    m, n, splits = problem.rows, problem.n, cdiv(problem.k, span)
     if splits == 1:
         return Plan(launches=(main(1, problem.epilogue),))
-    partials = dense("partials", torch.float32, splits * m, n)
+    partials = dense("partials", torch.float32, splits * m.most, n)
     buffer = Buffer(name=partials.name, shape=(splits, m, n), dtype=partials.dtype)
     early, late = Epilogue(y=partials), problem.epilogue
     if problem.stack and late.bias:  # only the main kernel knows a row's expert, so each split adds a share of its bias
         early = early._replace(bias=late.bias, beta=1 / splits, bias_in_halves=late.bias_in_halves)
         late = late._replace(bias=None)
     plan = Plan(launches=(main(splits, early),), buffers=(buffer,), result=buffer.name)
-    by_split = partials._replace(addressing=Addressing(row_stride=n, matrix_stride=m * n))
-    return plan if problem.skip_reduce else chain(plan, reduce(target, by_split, splits, m, n, late))
+    return plan if problem.skip_reduce else chain(plan, reduce(target, partials, splits, m, n, late))

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..formats.sizes import cdiv, next_power_of_two, size_class
+from ..formats.sizes import cdiv, next_power_of_two
 from ..gemm.rotate import rotate_kernel
 from ..spec.plan import Buffer, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Problem, dense
@@ -29,7 +29,7 @@ def row_limit(problem: Problem) -> int:
 
 def before(plan: Plan, problem: Problem, target: Target) -> Plan:
     """The whole plan of `problem`, from that of `after(problem)`."""
-    x, m, k = problem.x, size_class(problem.m) if plan.rows else problem.m, problem.k
+    x, m, k = problem.x, problem.rows, problem.k
     if x.rotation is None or after(problem) is problem:
         return plan
     side = x.rotation.side
@@ -37,7 +37,7 @@ def before(plan: Plan, problem: Problem, target: Target) -> Plan:
     first = passes.single(
         rotate_kernel,
         target,
-        programs=cdiv(m * (k // side), _RUNS) * cdiv(side, block),
+        programs=(m * (k // side)).tiles(_RUNS) * cdiv(side, block),
         x=strided(x.values),
         out=Pointer("rotated"),
         m=m,
@@ -47,4 +47,4 @@ def before(plan: Plan, problem: Problem, target: Target) -> Plan:
         **passes.rotation_arguments(x),
     )
     buffer = Buffer(name="rotated", shape=(m, k), dtype=x.values.dtype)
-    return chain(first._replace(buffers=(buffer,)), plan)._replace(rows=plan.rows)
+    return chain(first._replace(buffers=(buffer,)), plan)

@@ -3,10 +3,11 @@
 import torch
 import triton.language as tl
 
-from ..formats.sizes import cdiv, next_power_of_two
+from ..formats.sizes import next_power_of_two
 from ..gemm.schedule import schedule_kernel
 from ..spec.plan import Buffer, Plan, Pointer, Stacked, Target, strided
 from ..spec.problem import Problem
+from ..spec.rows import Rows
 from . import passes
 
 
@@ -18,21 +19,21 @@ def most_tiles(m: int, experts: int, block_m: int) -> int:
 
 def sources(problem: Problem) -> Pointer | None:
     """A main kernel's argument of that name."""
-    return problem.x.gather and Pointer("sources")
+    return Pointer("sources") if problem.x.gather else None
 
 
-def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, int, Stacked | None]:
+def schedule(problem: Problem, target: Target, block_m: int) -> tuple[Plan, Rows, Stacked | None]:
     """The pass that lists the experts' tiles, if any, the height of the main grid, and the main kernel's `stack`."""
-    m, y = problem.m, problem.epilogue.y
+    m, y = problem.rows, problem.epilogue.y
     if problem.stack is None:
-        return Plan(), cdiv(m, block_m), None
+        return Plan(), m.tiles(block_m), None
     matrices, offsets, routed_among = problem.stack
     table = Pointer("table") if offsets else passes.ABSENT
     stack = Stacked(table=table, matrices=tl.constexpr(matrices), batch=tl.constexpr(offsets is None))
     if offsets is None:
-        return Plan(), cdiv(m // matrices, block_m) * matrices, stack
-    tiles = most_tiles(m, matrices, block_m)
-    buffers = (Buffer(name="table", shape=(tiles, 4), dtype=torch.int32),)
+        return Plan(), m.tiles(matrices * block_m) * matrices, stack
+    tiles = m.then(lambda m: most_tiles(m, matrices, block_m))
+    buffers = (Buffer(name="table", shape=(tiles.most, 4), dtype=torch.int32),)
     if routed_among:
         return Plan(buffers=buffers), tiles, stack
     plan = passes.single(

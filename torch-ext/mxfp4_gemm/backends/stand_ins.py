@@ -1,12 +1,11 @@
-"""The problem that a heuristic is asked about in place of the real one. Many calls share one, and so its answer."""
+"""The problem that a heuristic is asked about in place of the real one."""
 
 import dataclasses
 import math
-from typing import Any
 
 from ..formats.sizes import size_class
 from ..spec.plan import Target
-from ..spec.problem import Gather, Operand, Problem
+from ..spec.problem import Problem
 from . import backend_of
 
 _INVARIANT_ROWS = 32  # the M whose tile serves every M, where the tile decides the order of a sum
@@ -19,28 +18,15 @@ def as_dense(problem: Problem) -> Problem:
         return problem
     matrices, offsets, routed_among = problem.stack
     if offsets is None:
-        return dataclasses.replace(problem, m=problem.m // matrices, n=problem.n * matrices)
+        return dataclasses.replace(problem, m=size_class(problem.m // matrices), n=problem.n * matrices)
     m = size_class(problem.m)
     mean = m / (routed_among or matrices)
     rows = min(math.ceil(mean + _DEVIATIONS * math.sqrt(mean)), m)
-    return dataclasses.replace(problem, m=rows, n=problem.n * min(matrices, math.ceil(mean * matrices)))
-
-
-def _sizeless(operand: Operand | None) -> Any:
-    return operand and operand._replace(extent=0)
+    return dataclasses.replace(problem, m=size_class(rows), n=problem.n * min(matrices, math.ceil(mean * matrices)))
 
 
 def stand_in(problem: Problem, target: Target) -> Problem:
-    """The same for every M of a size class, because a server meets a new M on most calls."""
-    one_tile = problem.batch_invariant and not backend_of(target).one_sum_order
-    if one_tile and problem.stack:
-        problem = dataclasses.replace(problem, m=_INVARIANT_ROWS)
-    problem, x, epilogue = as_dense(problem), problem.x, problem.epilogue
-    x = x._replace(gather=x.gather and Gather(rows=0))
-    return dataclasses.replace(
-        problem,
-        m=_INVARIANT_ROWS if one_tile else size_class(problem.m),
-        x=x._replace(values=_sizeless(x.values), scales=_sizeless(x.scales)),
-        stack=problem.stack and problem.stack._replace(offsets=_sizeless(problem.stack.offsets)),
-        epilogue=epilogue._replace(y=_sizeless(epilogue.y), bias=_sizeless(epilogue.bias)),
-    )
+    """Where the tile decides the order of a sum, a batch-invariant call gets the same for every M."""
+    if not problem.batch_invariant or backend_of(target).one_sum_order:
+        return as_dense(problem)
+    return dataclasses.replace(as_dense(dataclasses.replace(problem, m=_INVARIANT_ROWS)), m=_INVARIANT_ROWS)

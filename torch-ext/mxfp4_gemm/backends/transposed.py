@@ -22,7 +22,7 @@ def plan(problem: Problem, target: Target) -> Plan:
         w=Pointer("w"),
         w_scales=Pointer("w_scales"),
         y=strided(problem.epilogue.y),
-        m=problem.m,
+        m=problem.rows,
         stack=stack,
         N=problem.k,
         K=problem.n,

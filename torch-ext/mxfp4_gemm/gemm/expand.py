@@ -14,13 +14,14 @@ from .orders import in_order
 from .rotate import load_rotated
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "plane_rows"])
 def expand_kernel(
     x: tl.tuple,
     scales: tl.tuple,
     rotation: tl.tuple,
     out: tl.tensor,
     m: tl.tensor,
+    plane_rows: tl.tensor,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     SCALES: tl.constexpr,
@@ -58,5 +59,5 @@ def expand_kernel(
     inside = (rows < m) & (columns < PADDED_K)
     if PLANES == 2:
         values, remainder = split_half(values)
-        tl.store(out + (rows + m) * PADDED_K + columns, remainder, mask=inside)
+        tl.store(out + (rows + plane_rows) * PADDED_K + columns, remainder, mask=inside)
     tl.store(out + rows * PADDED_K + columns, values, mask=inside)

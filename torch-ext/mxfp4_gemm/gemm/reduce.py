@@ -21,6 +21,7 @@ def reduce_kernel(
     BLOCK_N: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """With no `split_stride`, the partials are contiguous."""
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     rows = ((tl.program_id(0) // TILES_N).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     columns = ((tl.program_id(0) % TILES_N).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
@@ -31,5 +32,5 @@ def reduce_kernel(
     # Unrolled, so that the loads are in flight together.
     for _ in tl.range(SPLITS, loop_unroll_factor=min(max(SPLITS, 1), 16)):
         total += tl.load(pointers, mask=inside).to(tl.float32)
-        pointers += split_stride
+        pointers += m.to(tl.int64) * N if split_stride is None else split_stride
     finish(total, rows, columns, inside, 0, output, EPILOGUE)

@@ -19,9 +19,9 @@ from ..nn.experts import Experts
 from ..nn.linear import ROTATION
 from ..nn.packed import PackedModule, Product, Slot, operand
 from ..nn.peft_stand_ins import FloatNames
-from ..ops.grouped import grouped_matmul
-from ..ops.quantize import as_rows
+from ..ops.matmul import grouped_matmul
 from ..runtime import compat
+from ..runtime.routine import as_rows
 from ..spec import checks, routing
 from ..spec.activations import GATE_ACTIVATIONS, Gate
 

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from .. import backends
-from ..formats.sizes import cdiv, size_class
+from ..formats.sizes import size_class
 from ..nn.linear import Linear
 from ..nn.packed import PackedModule
-from ..ops.grouped import grouped_matmul
-from ..ops.matmul import matmul
+from ..ops.matmul import grouped_matmul, matmul
 from ..ops.weight import Weight, check_weight
 from ..spec import checks
 
 _USUAL_TOP_K = 8  # the most that today's models pick
+_IDS = (torch.int32, torch.int64)
 _LAYER_OPTIONS = ("top_k", "expert_map")
 
 
@@ -31,14 +31,14 @@ def compile_together(calls: Callable[[], object], devices: Iterable[torch.device
 
 
 def _row_counts(max_m: int, device: torch.device) -> list[int]:
-    """Both ends of each size class: Triton also compiles anew when a size stops being a multiple of 16.
+    """An M of each size class.
 
     The largest comes first, so that torch's allocator serves the others from its blocks. In rising order it would keep
     a block for each. With nothing to compile, an empty call still checks the options.
     """
     counts = [0]
     while counts[-1] < max_m and backends.target_for(device):
-        counts += sorted({counts[-1] + 1, min(size_class(counts[-1] + 1), max_m)})
+        counts.append(min(size_class(counts[-1] + 1), max_m))
     return counts[::-1]
 
 
@@ -57,13 +57,12 @@ def _warm_weight(weight: Weight, max_m: int, dtype: torch.dtype, options: dict[s
 
 
 def _warm_experts(layer: Any, max_m: int, dtype: torch.dtype, top_k: int, expert_map: Any) -> None:
-    """x's pass follows the count of tokens, and the products that of picks. No kernel is compiled for a top_k."""
+    """Plans for this top_k. The kernels of any smaller one follow only the size class of its picks."""
     device = layer._weight(layer._slots[0]).device
-    sizes = {(tokens, 1) for tokens in _row_counts(max_m, device)}
-    sizes |= {(cdiv(picks, top_k), top_k) for picks in _row_counts(max_m * top_k, device)}
-    largest_first = sorted(sizes, reverse=True)
-    routing_types = (torch.int32, torch.float32), (torch.int64, dtype)
-    for (tokens, picks), types in itertools.product(largest_first, routing_types):
+    counts, routing_types = _row_counts(max_m, device), [*itertools.product(_IDS, (torch.float32, dtype))]
+    calls = [(tokens, top_k, types) for tokens in counts for types in routing_types]
+    others = {size_class(size_class(m) * k): (m, k, routing_types[0]) for k in range(1, top_k) for m in counts}
+    for tokens, picks, types in (*calls, *others.values()):
         x = torch.zeros((tokens, layer.hidden_size), dtype=dtype, device=device)
         ids, weights = (torch.full((tokens, picks), -1, dtype=kind, device=device) for kind in types)
         layer.forward(x, ids, weights, expert_map=expert_map)

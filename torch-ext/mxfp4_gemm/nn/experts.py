@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from ..formats.mxfp4 import Pair
-from ..ops.matmul import checked_options
 from ..ops.moe import EXPERTS
 from ..ops.weight import Weight
 from ..spec import checks, routing
 from ..spec.activations import GATE_ACTIVATIONS
+from ..spec.options import Options
 from .packed import PackedModule, Slot, operand
 
 Tensor = torch.Tensor
@@ -134,17 +134,33 @@ class Experts(PackedModule):
         checks.optional_tensor("expert_map", expert_map)
         checks.optional_tensor("out", out)
         gate_up, down = self._slots
-        choices = self.quantize_input, self.input_rounding, self.activation, None, self.batch_invariant
-        options = checked_options(self._infos[gate_up.data], dtype, out, *choices)._replace(
+        options = Options(
+            dtype=dtype if out is None else out.dtype,
+            facts=self._infos[gate_up.data],
             down_facts=self._infos[down.data],
+            quantize_input=self.quantize_input,
+            rounding=self.input_rounding,
+            batch_invariant=self.batch_invariant,
             interleaved=self.interleaved,
+            activation=self.activation,
             alpha=self.alpha,
             beta=self.beta,
             limit=self.limit,
         )
-        held, (gate_up_bias, down_bias) = self._buffers, (getattr(self, name) for name in self._biases)
-        tensors = held[gate_up.data], held[gate_up.scales], gate_up_bias, held[down.data], held[down.scales], down_bias
-        return EXPERTS(options, x, *tensors, ids, weights, expert_map, out=out)
+        held, (gate_up_bias, down_bias) = self._buffers, self._biases
+        tensors = {
+            "x": x,
+            "w": held[gate_up.data],
+            "w_scales": held[gate_up.scales],
+            "bias": getattr(self, gate_up_bias),
+            "down_w": held[down.data],
+            "down_w_scales": held[down.scales],
+            "down_bias": getattr(self, down_bias),
+            "ids": ids,
+            "weights": weights,
+            "expert_map": expert_map,
+        }
+        return EXPERTS(options, tensors, out)
 
     def extra_repr(self) -> str:
         sizes = (f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size"))

@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from ..formats.mxfp4 import BLOCK, Pair
-from ..ops.matmul import matmul, shortcut
+from ..ops.matmul import MATMUL
 from ..ops.quantize import quantize
-from ..ops.weight import signature_of
-from ..runtime.dispatch import is_eager
 from ..spec import checks
+from ..spec.options import Options
 from .packed import Contents, PackedModule, Product, Slot, lay_out, operand
 from .peft_stand_ins import AbsentWeight, FloatNames
 
@@ -31,7 +30,6 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
 
     _slots, _rotations, _matrices = (SLOT,), (ROTATION,), ("weight",)
     _dtype = torch.float32  # that a float weight would have. Pickles of version 1.0 lack it
-    _last: tuple[Any, Any] = (None, None)  # what `forward` last saw of the buffers, and their signature
     input_rotation: torch.Tensor | None
 
     def __init__(
@@ -77,9 +75,6 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
         super()._apply(fn, recurse)
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_last"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -173,33 +168,14 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, dtype = operand(input)
-        buffers: dict[str, Any] = self._buffers
-        data, scales, rotation, parameters = (
-            buffers[SLOT.data],
-            buffers[SLOT.scales],
-            buffers[ROTATION],
-            self._parameters,
-        )
+        held, parameters, (data, scales, _) = self._buffers, self._parameters, SLOT
         # `self.bias` takes a microsecond. A parametrisation or pruning moves the bias out of the parameters.
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, `get` would evaluate it
-        if is_eager(x, bias, rotation):
-            # Others may swap a module's buffers, so unlike a `Weight`'s they are looked at on every call.
-            seen = self._infos[SLOT.data], data.data_ptr(), data.shape, scales.data_ptr(), scales.shape
-            last, signature = self._last
-            if seen != last:
-                self._last = seen, (signature := signature_of(data, scales, seen[0]))
-            choices = self.quantize_input, self.input_rounding, None, dtype, False
-            if signature and (y := shortcut(x, data, scales, signature, bias, rotation, *choices)) is not None:
-                return y
-        return matmul(
-            x,
-            self._weight(SLOT),
-            bias=bias,
-            dtype=dtype,
-            rotation=rotation,
-            quantize_input=self.quantize_input,
-            input_rounding=self.input_rounding,
+        tensors = {"x": x, "w": held[data], "w_scales": held[scales], "bias": bias, "rotation": held[ROTATION]}
+        options = Options(
+            dtype=dtype, facts=self._infos[data], quantize_input=self.quantize_input, rounding=self.input_rounding
         )
+        return MATMUL(options, tensors)
 
     def extra_repr(self) -> str:
         rotation = "" if self.input_rotation is None else f", rotation={len(self.input_rotation)}"

@@ -234,12 +234,13 @@ class PackedModule(nn.Module):
         own = [*(name for slot in self._slots for name in (slot.data, slot.scales)), *self._rotations]
         others, errors = dict(state_dict), len(error_msgs)
         given = {name: others.pop(prefix + name) for name in own if prefix + name in others}
-        assign, rotations = bool(local_metadata.get("assign_to_params_buffers")), {}
+        assign = bool(local_metadata.get("assign_to_params_buffers"))
+        rotations = {name: given[name] for name in self._rotations if name in given}
         missing_keys += [prefix + name for name in own if name not in given and self._buffers[name] is not None]
         try:
             for name, slot in zip(self._rotations, self._slots, strict=False):
                 if name in given:
-                    checks.tensor(prefix + name, rotations.setdefault(name, given[name]))
+                    checks.tensor(prefix + name, given[name])
                     checks.rotation(given[name], self._infos[slot.data].k, prefix + name)
             slots = [slot for slot in self._slots if slot.data in given or slot.scales in given]
             weights = {slot: self._incoming(slot, given, prefix, assign) for slot in slots}

@@ -13,11 +13,13 @@ import torch
 
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
 from ..runtime.dispatch import is_eager
+from ..runtime.routine import as_rows
 from ..spec import checks, hints
 from ..spec.options import Options
-from .batched import BATCHED
+from ..spec.problem import Tensors
+from .batched import BATCHED, result_shape
 from .gemm import FORMS, GEMM, sizes
-from .quantize import QUANTIZE, as_rows
+from .quantize import QUANTIZE
 from .shuffle import shuffle_data, shuffle_scales
 
 Tensor = torch.Tensor
@@ -26,13 +28,19 @@ _QUANT_K_MULTIPLE = 4  # that aiter's quantiser asks of K
 _ARCH_WITH_OWN_LAYOUT = "gfx1250"
 
 
-def _check_operands(form: str, x: Tensor, x_scales: Tensor | None, w: Tensor, w_scales: Tensor) -> None:
-    names = FORMS[form].names
-    checks.tensor(names[0], x)
-    if FORMS[form].packed_x:
-        checks.tensor(names[1], x_scales)
-    checks.tensor(names[2], w)
-    checks.tensor(names[3], w_scales)
+def _operands(form: str, x: Tensor, x_scales: Tensor | None, w: Tensor, w_scales: Tensor) -> Tensors:
+    tensors = {"x": x, "x_scales": x_scales, "w": w, "w_scales": w_scales}
+    for name, (key, tensor) in zip(FORMS[form].names, tensors.items(), strict=True):
+        if key != "x_scales" or FORMS[form].packed_x:
+            checks.tensor(name, tensor)
+    return tensors
+
+
+def _first_rows(y: Tensor | None, shape: tuple[int, ...], axis: int) -> Tensor | None:
+    """y may have more rows than a result of this shape."""
+    if y is not None and y.dim() == len(shape) and y.shape[axis] > shape[axis]:
+        return y.narrow(axis, 0, shape[axis]) if y.shape[axis + 1 :] == shape[axis + 1 :] else y
+    return y
 
 
 def _unsupported(name: str, value: object, expected: str) -> ValueError:
@@ -48,17 +56,18 @@ def _gemm(
     skip_reduce: bool | None = False,
     accumulate: bool = False,
 ) -> Tensor:
-    _check_operands(form, *operands)
+    tensors: Tensors = _operands(form, *operands) | {"bias": None}
+    m, n, k = sizes(FORMS[form], tensors["x"], tensors["w"])
     dtype, codes = checks.result_dtype(dtype, "y", y), hints.encode(config)
     skip_reduce = skip_reduce is not None and checks.flag("skip_reduce", skip_reduce)
-    if skip_reduce and not is_eager(*operands, y):
+    if skip_reduce and not is_eager(tensors, y):
         # A traced result's shape can't depend on the device's plan, so only a forced split yields partials.
-        _, _, k = sizes(FORMS[form], operands[0], operands[2])
         skip_reduce = bool((hints.forced_span(k, codes) or k) < k)
         y = None if skip_reduce else y
     accumulate = accumulate and y is not None
     options = Options(form=form, dtype=dtype, config=codes, skip_reduce=skip_reduce, accumulate=accumulate)
-    return GEMM(options, *operands, None, out=y)
+    result = GEMM(options, tensors, rows := _first_rows(y, (m, n), 0))
+    return y if y is not None and result is rows else result
 
 
 def gemm_a16wfp4(
@@ -183,7 +192,7 @@ def gemm_a4w4(
         name = "global_B_scale" if global_A_scale is None else "global_A_scale"
         raise ValueError(f"{name} is given; expected None, as it belongs to NVFP4, which is another format")
     form = "a4w4_preshuffle" if bpreshuffle is None or checks.flag("bpreshuffle", bpreshuffle) else "a4w4"
-    _check_operands(form, A, A_scale, B, B_scale)
+    tensors = _operands(form, A, A_scale, B, B_scale) | {"bias": bias}
     checks.rank("A", A.shape, "(..., K/2)", 1)
     checks.dtype("dtype", dtype, checks.FLOATS)
     alpha = 1.0 if alpha is None else checks.number("alpha", alpha)
@@ -194,9 +203,9 @@ def gemm_a4w4(
             raise ValueError("beta is 0, which would drop the given bias; expected beta=1.0 to add it, or bias=None")
     options = Options(form=form, dtype=dtype, alpha=alpha, beta=beta)
     if A.dim() == 2:
-        return GEMM(options, A, A_scale, B, B_scale, bias)
+        return GEMM(options, tensors)
     checks.dtype("A's dtype", A.dtype, checks.DATA)
-    y = GEMM(options, as_rows(A), A_scale, B, B_scale, bias)
+    y = GEMM(options, tensors | {"x": as_rows(A)})
     return y.view(*A.shape[:-1], y.shape[1])
 
 
@@ -216,15 +225,17 @@ def batched_gemm_a16wfp4(
     The result is (B, M, N), or (M, B, N) with `transpose_bm`. `y_scale`, a tensor of one element, divides it.
     K is never split.
     """
-    _check_operands("a16wfp4", x, None, w, w_scales)
+    _operands("a16wfp4", x, None, w, w_scales)
     checks.optional_tensor("y_scale", y_scale)
     options = Options(
         dtype=checks.result_dtype(dtype, "y", y),
         config=hints.encode(config),
         transpose_bm=transpose_bm is not None and checks.flag("transpose_bm", transpose_bm),
-        prequant=checks.flag("prequant", prequant),
+        quantize_input=checks.flag("prequant", prequant),
     )
-    return BATCHED(options, x, w, w_scales, y_scale, out=y)
+    tensors = {"x": x, "w": w, "w_scales": w_scales, "y_scale": y_scale}
+    result = BATCHED(options, tensors, _first_rows(y, result_shape(options, tensors), 0 if options.transpose_bm else 1))
+    return result if y is None else y
 
 
 def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> tuple[Tensor, Tensor]:
@@ -237,11 +248,11 @@ def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = F
     options = Options(rounding=scaling_mode, shuffle=checks.flag("shuffle", shuffle))
     k = x.shape[-1] if x.ndim else 0
     if k % BLOCK == 0:
-        return QUANTIZE(options, x)
+        return QUANTIZE(options, {"x": x})
     checks.dtype("x's dtype", x.dtype, checks.FLOATS)
     if k % _QUANT_K_MULTIPLE:
         raise ValueError(f"x has shape {tuple(x.shape)}, so K is {k}; expected a multiple of {_QUANT_K_MULTIPLE}")
-    data, scales = QUANTIZE(options, torch.nn.functional.pad(x, (0, BLOCK - k % BLOCK)))
+    data, scales = QUANTIZE(options, {"x": torch.nn.functional.pad(x, (0, BLOCK - k % BLOCK))})
     return data[..., : k // 2].clone(memory_format=torch.contiguous_format), scales
 
 

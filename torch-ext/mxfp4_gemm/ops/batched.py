@@ -2,32 +2,31 @@
 
 from typing import Any
 
-import torch
-
 from ..formats.mxfp4 import BLOCK
-from ..runtime import prepare
 from ..runtime.dispatch import Op
-from ..runtime.prepare import Call
+from ..runtime.routine import Routine
 from ..spec import aliasing, checks, problem
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Epilogue, Problem, Stack, operand
-
-Tensor = torch.Tensor
+from ..spec.problem import QUANTIZED_TO, Epilogue, Problem, Stack, Tensors, operand
 
 
-def _result_shape(options: Options, x: Info | Tensor, w: Info | Tensor) -> tuple[int, int, int]:
+def result_shape(options: Options, tensors: Tensors) -> tuple[int, int, int]:
+    x, w = tensors["x"], tensors["w"]
     checks.rank("x", x.shape, "(B, M, K)", 3, 3)
     checks.rank("w", w.shape, "(B, N, K/2)", 3, 3)
-    batch, m, n = *x.shape[:2], w.shape[1]
+    batch, m, n = x.shape[0], x.shape[1], w.shape[1]
     return (m, batch, n) if options.transpose_bm else (batch, m, n)
 
 
-def describe(options: Options, x: Info, w: Info, w_scales: Info, y_scale: Info | None, y: Info | None) -> Call:
-    """x's first two dimensions can be viewed as one."""
-    shape = _result_shape(options, x, w)
+def _describe(
+    options: Options, most: int, x: Info, w: Info, w_scales: Info, y_scale: Info | None = None, y: Info | None = None
+) -> Problem:
+    """x's first two dimensions can be viewed as one. Its strides and y's follow M, so each M has a plan of its own."""
     (batch, m, k), n = x.shape, w.shape[1]
-    rows = problem.float_input(x, options.prequant, row_stride=x.strides[1 if m > 1 else 0], matrix_stride=0)
+    rows = problem.float_input(
+        x, QUANTIZED_TO[options.quantize_input], row_stride=x.strides[1 if m > 1 else 0], matrix_stride=0
+    )
     checks.whole_blocks("x", x.shape, k)
     checks.dtype("w's dtype", w.dtype, checks.DATA)
     if (w.shape[0], w.shape[2]) != (batch, k // 2):
@@ -39,12 +38,11 @@ def describe(options: Options, x: Info, w: Info, w_scales: Info, y_scale: Info |
         if any(size != 1 for size in y_scale.shape):
             raise ValueError(f"y_scale has shape {tuple(y_scale.shape)}; expected one element")
 
-    y = y or Info(shape=shape, strides=(shape[1] * n, n, 1), dtype=options.dtype, device=x.device, misalignment=0)
-    batch_axis, row_axis = (1, 0) if options.transpose_bm else (0, 1)
-    if len(y.shape) != 3 or y.shape[batch_axis] != batch or y.shape[row_axis] < m or y.shape[2] != n:
-        raise ValueError(f"y has shape {tuple(y.shape)}; expected {shape}, or more than {m} rows")
-    result = problem.output("y", y, y.dtype, m, n, row_stride=y.strides[row_axis], matrix_stride=y.strides[batch_axis])
-    work = Problem(
+    strides = y.strides if y and len(y.shape) == 3 else ((batch if options.transpose_bm else m) * n, n, 1)
+    row_stride, matrix_stride = strides[:2] if options.transpose_bm else strides[1::-1]
+    result = problem.output("y", y, options.dtype, batch * m, n)
+    result = result._replace(addressing=result.addressing._replace(row_stride=row_stride, matrix_stride=matrix_stride))
+    return Problem(
         m=batch * m,
         n=n,
         k=k,
@@ -55,29 +53,23 @@ def describe(options: Options, x: Info, w: Info, w_scales: Info, y_scale: Info |
         stack=Stack(matrices=batch),
         hints=options.config,
     )
-    return Call(work=work, shape=shape)
 
 
-def _run(options: Options, x: Tensor, w: Tensor, w_scales: Tensor, y_scale: Any, y: Any = None) -> Tensor:
-    _result_shape(options, x, w)
-    rows = x.flatten(0, 1)  # a copy, where x's strides allow no view
-    if y is not None and rows.data_ptr() != x.data_ptr():
-        aliasing.check_output("y", y, {"x": x})
-    tensors = {"x": rows.view(x.shape), "w": w, "w_scales": w_scales, "y_scale": y_scale, "y": y}
-    return prepare.execute(describe, options, tensors)
+_ROUTINE = Routine(shape=result_shape, describe=_describe)
 
 
-def _fake(options: Options, x: Tensor, w: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(_result_shape(options, x, w), dtype=options.dtype)
+def _run(options: Options, tensors: Tensors, y: Any = None) -> Any:
+    result_shape(options, tensors)
+    if y is not None:
+        aliasing.check_output(y, {"x": tensors["x"]}, {})
+    x = tensors["x"].flatten(0, 1).view(tensors["x"].shape)  # a copy, where x's strides allow no view
+    return _ROUTINE.run(options, tensors | {"x": x}, y)
 
 
-_OPERANDS = "Tensor x, Tensor w, Tensor w_scales, Tensor? y_scale"
-_CHOICES = "SymInt[] config, bool transpose_bm, bool prequant"
-BATCHED = Op(
+BATCHED = Op.of(
     "batched_gemm",
-    schema=f"({_OPERANDS}, ScalarType dtype, {_CHOICES}) -> Tensor",
-    out_schema=f"(Tensor(a0!) y, {_OPERANDS}, {_CHOICES}) -> ()",
+    "(Tensor x, Tensor w, Tensor w_scales, Tensor? y_scale, ScalarType dtype, SymInt[] config, bool transpose_bm, "
+    "str quantize_input) -> Tensor",
+    _ROUTINE,
     run=_run,
-    fake=_fake,
-    describe=describe,
 )

@@ -1,6 +1,7 @@
 """The op behind aiter's GEMMs: x times raw weights, which are tensors in the plain or the shuffled layout."""
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -8,14 +9,13 @@ from ..formats import shuffled
 from ..formats.mxfp4 import BLOCK
 from ..formats.prepared import SHUFFLED
 from ..formats.shuffled import DATA_GROUP, SCALE_GROUP
-from ..formats.sizes import cdiv
-from ..runtime import prepare
-from ..runtime.dispatch import Op
-from ..runtime.prepare import Call
+from ..formats.sizes import cdiv, round_up, size_class
+from ..runtime.dispatch import Op, check_traced
+from ..runtime.routine import Routine
 from ..spec import checks, hints, problem
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Epilogue, Input, Operand, Problem, operand
+from ..spec.problem import Epilogue, Format, Input, Operand, Problem, Tensors, operand
 
 Tensor = torch.Tensor
 _KEYS = ("x", "x_scales", "w", "w_scales")
@@ -80,11 +80,15 @@ def _weights(form: Form, w: Info, n: int, k: int) -> Operand:
     return _shuffled("w", w, 1 if form.by_group else DATA_GROUP)
 
 
+def _are_shuffled(form: Form, key: str, rows: int) -> bool:
+    """aiter's `_preshuffle` functions take x's scales plain where they would not fill one group."""
+    return form.shuffled_scales and not (key == "x_scales" and form.by_group and rows < SCALE_GROUP)
+
+
 def _scales(form: Form, key: str, scales: Info, rows: int, k: int) -> Operand:
     name, shape, plain = form.names[_KEYS.index(key)], tuple(scales.shape), (rows, k // BLOCK)
     checks.dtype(f"{name}'s dtype", scales.dtype, checks.SCALES)
-    # aiter's `_preshuffle` functions take x's scales plain where they would not fill one group.
-    if not form.shuffled_scales or (key == "x_scales" and form.by_group and rows < SCALE_GROUP):
+    if not _are_shuffled(form, key, rows):
         checks.plain_scales(name, shape, plain)
         return operand(key, scales)
     # aiter pads the rows to 256 and vLLM to 32.
@@ -103,23 +107,29 @@ def _scales(form: Form, key: str, scales: Info, rows: int, k: int) -> Operand:
     return _shuffled(key, scales, per_group)
 
 
-def describe(
-    options: Options, x: Info, x_scales: Info | None, w: Info, w_scales: Info, bias: Info | None, y: Info | None
-) -> Call:
+def _describe(
+    options: Options,
+    m: int,
+    *,
+    x: Info,
+    x_scales: Info | None = None,
+    w: Info,
+    w_scales: Info,
+    bias: Info | None = None,
+    y: Info | None = None,
+) -> Problem:
     form = FORMS[options.form]
-    m, n, k = sizes(form, x, w)
+    count, n, k = sizes(form, x, w)
     checks.dtype(f"{form.names[0]}'s dtype", x.dtype, checks.DATA if form.packed_x else checks.HALVES)
     checks.whole_blocks(form.names[0], x.shape, k)
     weights, weight_scales = _weights(form, w, n, k), _scales(form, "w_scales", w_scales, n, k)
     if x_scales is None:
-        rows = problem.float_input(x, form.quantizes)
+        rows = problem.float_input(x, Format.MXFP4 if form.quantizes else None)
     else:
-        rows = Input(values=operand("x", x), scales=_scales(form, "x_scales", x_scales, m, k))
-    if y is not None and (len(y.shape) != 2 or y.shape[0] < m or y.shape[1] != n):
-        raise ValueError(f"y has shape {tuple(y.shape)}; expected {(m, n)}, or more rows than that")
+        rows = Input(values=operand("x", x), scales=_scales(form, "x_scales", x_scales, count, k))
     result = problem.output("y", y, options.dtype, m, n)
-    addend = result if options.accumulate else problem.broadcast_bias(bias, m, n)
-    work = Problem(
+    addend = result if options.accumulate else problem.broadcast_bias(bias, x, n)
+    return Problem(
         m=m,
         n=n,
         k=k,
@@ -130,28 +140,44 @@ def describe(
         hints=options.config,
         skip_reduce=options.skip_reduce,
     )
-    return Call(work=work, shape=(m, n), names=dict(zip(_KEYS, form.names, strict=True)))
 
 
-def _run(options: Options, x: Tensor, x_scales: Any, w: Tensor, w_scales: Tensor, bias: Any, y: Any = None) -> Tensor:
-    tensors = {"x": x, "x_scales": x_scales, "w": w, "w_scales": w_scales, "bias": bias, "y": y}
-    return prepare.execute(describe, options, tensors)
+def _routines(form: Form) -> tuple[Routine, Routine]:
+    """For plain scales of x, or none. Then for shuffled ones, whose shape follows the count of their groups."""
+    plain = Routine(
+        shape=lambda options, tensors: sizes(form, tensors["x"], tensors["w"])[:2],
+        describe=_describe,
+        by_row=("x", "x_scales", "bias", "y"),
+        names=dict(zip(_KEYS, form.names, strict=True)),
+    )
+    by_group = replace(
+        plain, by_row=("x", "bias", "y"), size_class=lambda m: min(size_class(m), round_up(m, SCALE_GROUP))
+    )
+    return plain, by_group
 
 
-def _fake(options: Options, x: Tensor, x_scales: Any, w: Tensor, *others: Any) -> Tensor:
-    m, n, k = sizes(FORMS[options.form], x, w)
+_ROUTINES = {name: _routines(form) for name, form in FORMS.items()}
+
+
+def _run(options: Options, tensors: Tensors, y: Tensor | None = None) -> Tensor:
+    form, x = FORMS[options.form], tensors["x"]
+    in_groups = form.packed_x and x.dim() == 2 and _are_shuffled(form, "x_scales", x.shape[0])
+    return _ROUTINES[options.form][in_groups].run(options, tensors, y)
+
+
+def _fake(options: Options, tensors: Tensors, y: Tensor | None = None) -> Tensor:
+    m, n, k = sizes(FORMS[options.form], x := tensors["x"], tensors["w"])
+    check_traced(_ROUTINES[options.form][0], options, tensors | {"y": y})
     if options.skip_reduce and (span := hints.forced_span(k, options.config)) and span < k:
         return x.new_empty((cdiv(k, span), m, n), dtype=torch.float32)
     return x.new_empty((m, n), dtype=options.dtype)
 
 
-_OPERANDS = "Tensor x, Tensor? x_scales, Tensor w, Tensor w_scales"
 GEMM = Op(
     "gemm",
-    schema=f"({_OPERANDS}, Tensor? bias, str form, ScalarType dtype, SymInt[] config, bool skip_reduce, float alpha, "
-    "float beta) -> Tensor",
-    out_schema=f"(Tensor(a0!) y, {_OPERANDS}, str form, SymInt[] config, bool accumulate) -> ()",
+    schema="(Tensor x, Tensor? x_scales, Tensor w, Tensor w_scales, Tensor? bias, str form, ScalarType dtype, "
+    "SymInt[] config, bool skip_reduce, bool accumulate, float alpha, float beta) -> Tensor",
     run=_run,
     fake=_fake,
-    describe=describe,
+    writes=True,
 )

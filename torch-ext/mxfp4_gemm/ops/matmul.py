@@ -1,29 +1,22 @@
-"""`matmul`: x times one prepared weight, with its gradient. It is the fastest way to use the package."""
+"""`matmul` and `grouped_matmul`: x times a prepared weight, or stack. They are the fastest way to use the package."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..formats import prepared
-from ..formats.mxfp4 import BLOCK
 from ..formats.prepared import WeightInfo
-from ..formats.sizes import cdiv, round_up, rows_of
-from ..runtime import compat, prepare
-from ..runtime.dispatch import Op, is_eager
-from ..runtime.prepare import Call, Runner
-from ..spec import aliasing, checks, problem
+from ..formats.sizes import rows_of
+from ..runtime.dispatch import Op
+from ..runtime.routine import Routine, as_rows
+from ..spec import checks, problem
 from ..spec.activations import ACTIVATIONS
-from ..spec.checks import Info, fields
+from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Epilogue, Problem
-from .quantize import as_rows, dequantize
-from .weight import Signature, Weight, check_weight
+from ..spec.problem import Epilogue, Problem, Tensors
+from . import backward
+from .weight import NAMES, Weight, check_weight
 
 Tensor = torch.Tensor
-NAMES = {"w": "weight", "w_scales": "the weight's scales", "y": "out"}
-_KEYS = ("x", "w", "w_scales", "bias", "rotation", "y")
-_BACKWARD_CHUNK = 1 << 24  # weights that are dequantised at a time, and elements of their product
 
 
 def matmul(
@@ -47,72 +40,49 @@ def matmul(
     `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has the
     same bits whatever the other rows are and however many. Without `out`, x, `bias` and `rotation` get gradients.
     """
-    choices = quantize_input, input_rounding, activation, dtype, batch_invariant
-    if out is None and type(weight) is Weight and is_eager(x, bias, rotation) and weight._signature:
-        y = shortcut(x, weight._data, weight._scales, weight._signature, bias, rotation, *choices)
-        if y is not None:
-            return y
-    check_operands(x, weight, bias, out)
+    tensors = _operands(x, weight, bias, out) | {"rotation": rotation}
     checks.optional_tensor("rotation", rotation)
-    if weight._data.dim() != 2:
-        raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (N, K). grouped_matmul takes a stack")
-    options = checked_options(weight._info, x.dtype, out, *choices)
-    return _op(options, rotation)(options, x, weight._data, weight._scales, bias, rotation, out=out)
+    if bias is not None and x.dim() != 2 and rows_of(bias.shape) != 1:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({weight._info.n},), as x is not a matrix")
+    options = _options(weight._info, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
+    return MATMUL(options, tensors, out)
 
 
-def _op(options: Options, rotation: Tensor | None) -> Op:
-    return MATMUL_V2 if needs_v2(options) or rotation is not None else MATMUL
+def grouped_matmul(
+    x: Tensor,
+    weight: Weight,
+    offsets: Tensor,
+    *,
+    quantize_input: bool | str = False,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    input_rounding: str = "even",
+    batch_invariant: bool = False,
+) -> Tensor:
+    """`matmul` of each expert's rows of x (M, K) and its own matrix of `weight` (E, N, K), as any of its products.
 
-
-def needs_v2(options: Options) -> bool:
-    """Exported programs name an op's arguments, so a schema never changes. What the first lacks takes a second op."""
-    return options.fp8 or options.rounding != "even"
-
-
-def shortcut(
-    x: Tensor, data: Tensor, scales: Tensor, signature: Signature, bias: Any, rotation: Any, *choices: Any
-) -> Tensor | None:
-    """The most common call in the least host time: one look-up, then the launches.
-
-    The call is eager and has no `out`. None leaves it, and its errors, to the full path.
+    The rows are sorted by expert, and `offsets`, int32 (E,) on x's device, holds where each expert's end. Experts may
+    be empty. Rows past the last offset come back as zeros. An offset counts as at least the one before it and at
+    most M. `bias` is (E, N). Without `out`, x and `bias` get gradients.
     """
-    try:
-        if not x.is_contiguous():
-            return None
-        run, new = prepare.remember(_prepare_shortcut, signature, fields(x), fields(bias), fields(rotation), *choices)
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        return None
-    y = new()
-    run({"x": x, "w": data, "w_scales": scales, "bias": bias, "rotation": rotation, "y": y})
-    return y
+    checks.tensor("offsets", offsets)
+    tensors = _operands(x, weight, bias, out) | {"offsets": offsets}
+    checks.rank("x", x.shape, f"(M, {weight._info.k}), with its rows sorted by expert", 2, 2)
+    options = _options(weight._info, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
+    return GROUPED_MATMUL(options, tensors, out)
 
 
-def _prepare_shortcut(
-    signature: Signature, x_fields: Any, bias: Any, rotation: Any, *choices: Any
-) -> tuple[Runner, Callable[[], Tensor]]:
-    """What computes the result, and what allocates it."""
-    info, data, scales, x = signature.info, signature.data, signature.scales, Info(*x_fields)
-    options = checked_options(info, x.dtype, None, *choices)
-    shape, m = _result_shape(info, x, bias and Info(*bias), None), rows_of(x.shape)
-
-    def make() -> Runner:
-        rows = x._replace(shape=(m, info.k), strides=(info.k, 1))  # x is contiguous, whatever strides it has
-        return prepare.prepare(describe, options, _KEYS, rows, data, scales, bias, rotation, None).run
-
-    key = options, data, scales, bias, rotation, x.dtype, x.device, x.misalignment
-    fits_one_m = not m or (bias and rows_of(Info(*bias).shape) != 1)
-    run = make() if fits_one_m else prepare.for_size_class(key, m, make)
-    return run, compat.tensor_maker(shape, options.dtype, x.device)
-
-
-def check_operands(x: object, weight: object, bias: object, out: object) -> None:
+def _operands(x: Any, weight: Any, bias: Any, out: Any) -> Tensors:
     checks.tensor("x", x)
     check_weight("weight", weight)
     checks.optional_tensor("bias", bias)
     checks.optional_tensor("out", out)
+    return {"x": x, "w": weight._data, "w_scales": weight._scales, "bias": bias}
 
 
-def checked_options(
+def _options(
     info: WeightInfo,
     x_dtype: torch.dtype,
     out: Tensor | None,
@@ -126,146 +96,85 @@ def checked_options(
         checks.choice("activation", activation, ACTIVATIONS)
     if dtype is not None:
         checks.dtype("dtype", dtype, checks.FLOATS)
-    product = checks.product(quantize_input, input_rounding)
     return Options(
         facts=info,
         dtype=(dtype or x_dtype) if out is None else out.dtype,
-        quantize_input=bool(product),
-        fp8=product == checks.FP8,
+        quantize_input=checks.product(quantize_input, input_rounding),
         rounding=input_rounding,
         activation=activation,
         batch_invariant=checks.flag("batch_invariant", batch_invariant),
     )
 
 
-def _result_shape(info: WeightInfo, x: Info | Tensor, bias: Info | Tensor | None, y: Any) -> tuple[int, ...]:
-    if not x.shape or x.shape[-1] != info.k:
-        raise ValueError(f"x has shape {tuple(x.shape)}; expected (..., {info.k}), as the weight is {(info.n, info.k)}")
-    if len(x.shape) != 2 and bias is not None and rows_of(bias.shape) != 1:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({info.n},), as x is not a matrix")
-    checks.exact_shape("out", y, (*x.shape[:-1], info.n))
-    return *x.shape[:-1], info.n
+def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
+    shape, n, k = tensors["x"].shape, options.facts.n, options.facts.k
+    if not shape or shape[-1] != k:
+        raise ValueError(f"x has shape {tuple(shape)}; expected (..., {k}), as the weight is {(n, k)}")
+    return *shape[:-1], n
 
 
-def describe(
-    options: Options, x: Info, w: Info, w_scales: Info, bias: Info | None, rotation: Info | None, y: Info | None
-) -> Call:
-    """x is a matrix, or it is contiguous and there is no y."""
-    shape, m, n = _result_shape(options.facts, x, bias, y), rows_of(x.shape), options.facts.n
-    rows = x if len(shape) == 2 else x._replace(shape=(m, x.shape[-1]), strides=(x.shape[-1], 1))
-    work = Problem(
+def _describe(
+    options: Options,
+    m: int,
+    x: Info,
+    w: Info,
+    w_scales: Info,
+    bias: Info | None = None,
+    y: Info | None = None,
+    rotation: Info | None = None,
+    offsets: Info | None = None,
+) -> Problem:
+    n, k = options.facts.n, options.facts.k
+    if len(w.shape) != (3 if offsets else 2):
+        expected = "(E, N, K). matmul takes one matrix" if offsets else "(N, K). grouped_matmul takes a stack"
+        raise ValueError(f"weight has shape {(*w.shape[:-2], n, k)}; expected {expected}")
+    addend = problem.stacked_bias("bias", bias, w.shape[0], n) if offsets else problem.broadcast_bias(bias, x, n)
+    return Problem(
         m=m,
-        x=problem.chosen_input(rows, options.facts.k, rotation, options),
+        x=problem.chosen_input(x, k, rotation, options),
         **problem.prepared_weight(options.facts, w, w_scales),
-        epilogue=Epilogue(
-            y=problem.output("out", y, options.dtype, m, n),
-            bias=problem.broadcast_bias(bias, m, n),
-            activation=options.activation,
-        ),
+        epilogue=Epilogue(y=problem.output("out", y, options.dtype, m, n), bias=addend, activation=options.activation),
+        stack=offsets and problem.experts(offsets, w),
         batch_invariant=options.batch_invariant,
     )
-    return Call(work=work, shape=shape, names=NAMES)
 
 
-def _run(
-    options: Options, x: Tensor, data: Tensor, scales: Tensor, bias: Any, rotation: Any, out: Tensor | None = None
-) -> Tensor:
-    if x.dim() == 2 or (out is None and x.is_contiguous()):
-        return prepare.execute(describe, options, dict(zip(_KEYS, (x, data, scales, bias, rotation, out), strict=True)))
-    # Strides may allow no view of x or of `out` as a matrix. Then `as_rows` copies.
-    shape = _result_shape(options.facts, x, bias, out)
-    if out is None:
-        return _run(options, as_rows(x), data, scales, bias, rotation).view(shape)
-    aliasing.check_output("out", out, {"x": x, "bias": bias, "rotation": rotation})
-    rows = _run(options, as_rows(x), data, scales, bias, rotation, as_rows(out))
-    return out if rows.data_ptr() == out.data_ptr() else out.copy_(rows.view(shape))
-
-
-def _fake(options: Options, x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], options.facts.n), dtype=options.dtype)
-
-
-def _input_gradient(options: Options, gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
-    """gradient @ W, for a bf16 or fp32 gradient, with a few columns of W dequantised at a time."""
-    result = _empty_gradient(options, gradient, data, scales)
-    if prepared.LAYOUTS[options.facts.layout] is not prepared.PLAIN:
-        data, scales = prepared.unpack(data, scales, options.facts)
-    rows, result_rows = as_rows(gradient), as_rows(result)
-    step = round_up(cdiv(_BACKWARD_CHUNK, max(options.facts.n, 1)), BLOCK)
-    height = cdiv(_BACKWARD_CHUNK, max(min(step, options.facts.k), 1))
-    with torch.autocast(gradient.device.type, enabled=False):
-        for start in range(0, options.facts.k, step):
-            stop = start + step
-            columns = data[:, start // 2 : stop // 2], scales[:, start // BLOCK : stop // BLOCK]
-            values = dequantize(*columns, gradient.dtype)
-            for first in range(0, len(rows), height):
-                result_rows[first : first + height, start:stop] = rows[first : first + height] @ values
-    return result
-
-
-def _empty_gradient(options: Options, gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
-    checks.dtype("gradient's dtype", gradient.dtype, checks.FLOATS)
-    checks.same_device({"gradient": gradient.device, NAMES["w"]: data.device, NAMES["w_scales"]: scales.device})
-    checks.exact_shape("gradient", gradient, (*gradient.shape[:-1], options.facts.n))
-    return gradient.new_empty((*gradient.shape[:-1], options.facts.k))
-
-
-def _save(ctx: Any, options: Options, x: Tensor, data: Tensor, scales: Tensor, bias: Any, rotation: Any) -> None:
-    ctx.options, ctx.x_dtype = options, x.dtype
+def _saved(options: Options, tensors: Tensors) -> Tensors:
+    rotation = tensors.get("rotation")
     needs_x = options.activation or (rotation is not None and rotation.requires_grad)
-    ctx.save_for_backward(x if needs_x else None, data, scales, bias, rotation)
+    return tensors if needs_x else tensors | {"x": None}
 
 
-def _runs(values: Tensor, rotation: Tensor) -> Tensor:
-    return values.reshape(-1, len(rotation)).float()
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], gradient: Tensor) -> Tensors:
     """Quantising x counts as the identity: the straight-through estimate."""
-    options, (x, data, scales, bias, rotation) = ctx.options, ctx.saved_tensors
+    rotation, offsets, found = saved.get("rotation"), saved.get("offsets"), {}
     if options.activation:
         plain = options._replace(dtype=torch.float32, activation=None)
-        sums = _op(plain, rotation)(plain, x, data, scales, bias, rotation)
+        sums = (MATMUL if offsets is None else GROUPED_MATMUL)(plain, dict(saved))
         (gradient,) = torch.func.vjp(ACTIVATIONS[options.activation], sums)[1](gradient.float())
-    x_gradient = bias_gradient = rotation_gradient = None
-    learns_rotation = rotation is not None and ctx.needs_input_grad[4]
-    if ctx.needs_input_grad[0] or learns_rotation:
-        # The weights may not fit fp16.
-        wide = gradient.to(torch.bfloat16 if ctx.x_dtype == torch.bfloat16 else torch.float32)
-        x_gradient = INPUT_GRADIENT(options, wide, data, scales)
+    if wanted & {"x", "rotation"}:
+        found["x"] = backward.input_gradient(options, gradient, dtypes["x"], saved)
         if rotation is not None:
-            runs = _runs(x_gradient, rotation)
+            runs = found["x"].reshape(-1, len(rotation)).float()
             with torch.autocast(gradient.device.type, enabled=False):
-                if learns_rotation:
-                    rotation_gradient = (_runs(x, rotation).T @ runs).to(rotation.dtype)
-                x_gradient = (runs @ rotation.float().T).view(x_gradient.shape)
-        x_gradient = x_gradient.to(ctx.x_dtype)
-    if bias is not None and ctx.needs_input_grad[3]:
-        bias_gradient = as_rows(gradient.float()).sum_to_size(bias.shape).to(bias.dtype)
-    return x_gradient, None, None, bias_gradient, rotation_gradient
+                if "rotation" in wanted:
+                    found["rotation"] = saved["x"].reshape(runs.shape).float().T @ runs
+                found["x"] = (runs @ rotation.float().T).view(found["x"].shape)
+    if "bias" in wanted:
+        rows = as_rows(gradient.float())
+        found["bias"] = rows.sum_to_size(saved["bias"].shape) if offsets is None else backward.by_expert(rows, offsets)
+    return found
 
 
-def _register(name: str, tensors: str, choices: str, absent: tuple[str, ...] = ()) -> Op:
-    op = Op(
-        name,
-        schema=f"({tensors}, SymInt[] facts, ScalarType dtype, {choices}) -> Tensor",
-        out_schema=f"(Tensor(a0!) out, {tensors}, SymInt[] facts, {choices}) -> ()",
-        run=_run,
-        fake=_fake,
-        describe=describe,
-        absent=absent,
+def _op(name: str, last: str, by_row: tuple[str, ...]) -> Op:
+    schema = (
+        f"(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, {last}, SymInt[] facts, ScalarType dtype, "
+        "str quantize_input, str rounding, str? activation, bool batch_invariant) -> Tensor"
     )
-    op.register_autograd(_backward, _save)
+    op = Op.of(name, schema, Routine(shape=_shape, describe=_describe, by_row=by_row, names=NAMES))
+    op.register_autograd(_backward, _saved)
     return op
 
 
-_TENSORS = "Tensor x, Tensor data, Tensor scales, Tensor? bias"
-_CHOICES = "bool quantize_input, str? activation, bool batch_invariant"
-MATMUL = _register("matmul", _TENSORS, _CHOICES, absent=("rotation",))
-MATMUL_V2 = _register("matmul_v2", f"{_TENSORS}, Tensor? rotation", f"{_CHOICES}, bool fp8, str rounding")
-INPUT_GRADIENT = Op(
-    "matmul_input_gradient",
-    schema="(Tensor gradient, Tensor data, Tensor scales, SymInt[] facts) -> Tensor",
-    run=_input_gradient,
-    fake=_empty_gradient,
-)
+MATMUL = _op("matmul", "Tensor? rotation", by_row=("x", "bias", "y"))
+GROUPED_MATMUL = _op("grouped_matmul", "Tensor offsets", by_row=("x", "y"))

@@ -9,20 +9,18 @@ from typing import Any
 import torch
 
 from ..formats.prepared import WeightInfo
-from ..formats.sizes import rows_of, size_class
-from ..runtime import prepare
+from ..formats.sizes import size_class
 from ..runtime.dispatch import Op
-from ..runtime.prepare import Call
-from ..spec import aliasing, checks, problem, routing
-from ..spec.activations import Gate
+from ..runtime.routine import Routine, as_rows
+from ..spec import checks, problem, routing
+from ..spec.activations import GATE_ACTIVATIONS, Gate
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Epilogue, ExpertLayer, Gather, Input, Problem, Stack, dense, operand
-from . import grouped
-from .quantize import as_rows
+from ..spec.problem import DOWN_KEYS, Epilogue, ExpertLayer, Input, Problem, Stack, Tensors, dense, operand
+from . import backward
+from .matmul import GROUPED_MATMUL
 
 Tensor = torch.Tensor
-_KEYS = ("x", "w", "w_scales", "bias", "down_w", "down_w_scales", "down_bias", "ids", "weights", "expert_map", "y")
 _NAMES = {"w": "gate_up", "w_scales": "gate_up's scales", "bias": "gate_up_bias", "down_w": "down", "y": "out"}
 _IDS = (torch.int32, torch.int64)
 _MOST_PICKS = 2**30
@@ -33,15 +31,16 @@ def _gate(options: Options) -> Gate:
     return Gate(activation=str(options.activation), alpha=options.alpha, beta=options.beta, limit=options.limit)
 
 
-def _check(options: Options, x: Any, ids: Any, weights: Any, expert_map: Any, y: Any) -> None:
-    if not x.shape or x.shape[-1] != options.facts.k:
-        raise ValueError(f"x has shape {tuple(x.shape)}; expected (..., {options.facts.k}), the experts' hidden size")
-    if len(ids.shape) != 2 or ids.shape[0] != rows_of(x.shape):
-        raise ValueError(
-            f"ids has shape {tuple(ids.shape)}; expected ({rows_of(x.shape)}, top_k), a row for each token"
-        )
+def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
+    if not (shape := tensors["x"].shape) or shape[-1] != options.facts.k:
+        raise ValueError(f"x has shape {tuple(shape)}; expected (..., {options.facts.k}), the experts' hidden size")
+    return tuple(shape)
+
+
+def _check_routing(tokens: int, ids: Info, weights: Info, expert_map: Info | None) -> None:
+    if len(ids.shape) != 2 or ids.shape[0] != tokens:
+        raise ValueError(f"ids has shape {tuple(ids.shape)}; expected ({tokens}, top_k), a row for each token")
     checks.exact_shape("weights", weights, tuple(ids.shape), ", as ids has")
-    checks.exact_shape("out", y, tuple(x.shape))
     checks.dtype("ids' dtype", ids.dtype, _IDS)
     checks.dtype("weights' dtype", weights.dtype, (*checks.FLOATS, torch.float64))
     if expert_map is not None:
@@ -54,23 +53,25 @@ def _rows_dtype(options: Options, picks: int) -> torch.dtype:
     return torch.bfloat16 if many and options.dtype == torch.bfloat16 else torch.float32
 
 
-def describe(
+def _describe(
     options: Options,
+    tokens: int,
+    *,
     x: Info,
     w: Info,
     w_scales: Info,
-    bias: Info | None,
+    bias: Info | None = None,
     down_w: Info,
     down_w_scales: Info,
-    down_bias: Info | None,
+    down_bias: Info | None = None,
     ids: Info,
     weights: Info,
-    expert_map: Info | None,
-    y: Info | None,
-) -> Call:
-    """x and y are matrices, unless the call is only being checked."""
-    _check(options, x, ids, weights, expert_map, y)
-    (tokens, top_k), experts, hidden, inner = ids.shape, w.shape[0], options.facts.k, options.down_facts.k
+    expert_map: Info | None = None,
+    y: Info | None = None,
+) -> ExpertLayer | None:
+    _check_routing(x.shape[0], ids, weights, expert_map)
+    checks.choice("activation", options.activation, GATE_ACTIVATIONS)
+    top_k, experts, hidden, inner = ids.shape[1], w.shape[0], options.facts.k, options.down_facts.k
     if (picks := tokens * top_k) > _MOST_PICKS:
         raise ValueError(f"ids has shape {tuple(ids.shape)}; expected at most {_MOST_PICKS} ids in a call")
     checks.exact_shape("down", down_w, (experts, *down_w.shape[-2:]), ", a matrix for each of gate_up's")
@@ -83,8 +84,11 @@ def describe(
             x=source,
             **problem.prepared_weight(info, data, scales),
             epilogue=epilogue,
-            stack=Stack(matrices=experts, offsets=operand("ids", ids), routed_among=max(mapped, experts)),
+            stack=Stack(
+                matrices=experts, offsets=dense("table", torch.int32, 1, experts), routed_among=max(mapped, experts)
+            ),
             batch_invariant=options.batch_invariant,
+            top_k=top_k,
         )
 
     gated = Epilogue(
@@ -98,90 +102,57 @@ def describe(
         bias=problem.stacked_bias("down_bias", down_bias, experts, hidden),
     )
     layer = ExpertLayer(
-        gate_up=product(options.facts, w, w_scales, source._replace(gather=Gather(rows=tokens)), gated),
+        gate_up=product(options.facts, w, w_scales, source._replace(gather=True), gated),
         down=product(options.down_facts, down_w, down_w_scales, source._replace(values=gated.y), plain),
         experts=experts,
-        tokens=tokens,
-        top_k=top_k,
         ids=operand("ids", ids),
         weights=operand("weights", weights),
         expert_map=operand("expert_map", expert_map) if expert_map and mapped else None,
         mapped=mapped,
         y=problem.output("out", y, options.dtype, tokens, hidden),
     )
-    is_empty = not picks or (expert_map is not None and not mapped)
-    return Call(work=prepare.ZEROS if is_empty else layer, shape=tuple(x.shape), names=_NAMES)
+    return layer if picks and (expert_map is None or mapped) else None
 
 
-def _run(options: Options, x: Tensor, *others: Any) -> Tensor:
-    tensors = dict(zip(_KEYS, (x, *others, None), strict=False))
-    if x.dim() == 2:
-        return prepare.execute(describe, options, tensors)
-    # Strides may allow no view of x or of `out` as a matrix. Then `as_rows` copies.
-    _check(options, x, *(tensors[key] for key in _KEYS[-4:]))
-    if (out := tensors["y"]) is None:
-        return _run(options, as_rows(x), *others).view(x.shape)
-    aliasing.check_output("out", out, {_NAMES.get(key, key): tensors[key] for key in _KEYS[:-1]})
-    rows = _run(options, as_rows(x), *others[:-1], as_rows(out))
-    return out if rows.data_ptr() == out.data_ptr() else out.copy_(rows.view(x.shape))
-
-
-def _fake(options: Options, x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=options.dtype)
-
-
-def _save(ctx: Any, options: Options, *tensors: Any) -> None:
-    ctx.options = options
-    ctx.save_for_backward(*tensors)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], gradient: Tensor) -> Tensors:
     """Computes the hidden values again, on sorted rows. Quantising and rounding count as the identity."""
-    x, w, w_scales, bias, down_w, down_w_scales, down_bias, ids, weights, expert_map = ctx.saved_tensors
-    wanted, options, (tokens, top_k) = dict(zip(_KEYS, ctx.needs_input_grad, strict=False)), ctx.options, ids.shape
-    picks, offsets = routing.route(ids, expert_map, len(w))
+    x, bias, weights, (tokens, top_k) = saved["x"], saved["bias"], saved["weights"], saved["ids"].shape
+    picks, offsets = routing.route(saved["ids"], saved["expert_map"], len(saved["w"]))
     live = (torch.arange(picks.shape[0], device=x.device) < offsets[-1])[:, None]
     first = options._replace(dtype=torch.float32, activation=None)
     second, sources = first._replace(facts=options.down_facts), picks // max(top_k, 1)
+    in_turn = bias if bias is None or options.interleaved else routing.alternate(bias)
+    gate_up = {"w": saved["w"], "w_scales": saved["w_scales"], "bias": in_turn, "offsets": offsets}
+    down = {key: saved[own] for key, own in DOWN_KEYS.items()} | {"offsets": offsets}
 
     def by_pick(rows: Tensor) -> Tensor:
         return torch.empty_like(rows).index_copy(0, picks, rows).view(tokens, top_k, rows.shape[1])
 
-    in_turn = bias if bias is None or options.interleaved else routing.alternate(bias)
-    sums = grouped.GROUPED_V2(first, as_rows(x)[sources], w, w_scales, offsets, in_turn)
+    sums = GROUPED_MATMUL(first, {"x": as_rows(x)[sources], **gate_up})
     hidden, through_gate = torch.func.vjp(_gate(options).apply, sums)[:2]
-    upstream, found = torch.where(live, as_rows(gradient)[sources].float(), 0), dict.fromkeys(_KEYS[:-1])
-    if wanted["weights"]:
-        rows = grouped.GROUPED_V2(second, hidden.to(x.dtype), down_w, down_w_scales, offsets, down_bias)
-        found["weights"] = by_pick((rows * upstream).sum(1, keepdim=True)).squeeze(2).to(weights.dtype)
+    upstream, found = torch.where(live, as_rows(gradient)[sources].float(), 0), {}
+    if "weights" in wanted:
+        rows = GROUPED_MATMUL(second, {"x": hidden.to(x.dtype), **down})
+        found["weights"] = by_pick((rows * upstream).sum(1, keepdim=True)).squeeze(2)
     upstream = torch.where(live, upstream * weights.flatten()[picks, None].float(), 0)
-    if wanted["down_bias"]:
-        found["down_bias"] = grouped.bias_gradient(upstream, offsets).to(down_bias.dtype)
-    if wanted["x"] or wanted["bias"]:
-        (upstream,) = through_gate(grouped.input_gradient(second, upstream, x.dtype, down_w, down_w_scales, offsets))
-    if wanted["bias"]:
-        sums = grouped.bias_gradient(upstream, offsets)
-        found["bias"] = (sums if options.interleaved else routing.separate(sums)).to(bias.dtype)
-    if wanted["x"]:
-        rows = grouped.input_gradient(first, upstream, x.dtype, w, w_scales, offsets)
-        found["x"] = by_pick(rows).sum(1).to(x.dtype).view(x.shape)
-    return tuple(found.values())
+    if "down_bias" in wanted:
+        found["down_bias"] = backward.by_expert(upstream, offsets)
+    if wanted & {"x", "bias"}:
+        (upstream,) = through_gate(backward.input_gradient(second, upstream, x.dtype, down))
+    if "bias" in wanted:
+        sums = backward.by_expert(upstream, offsets)
+        found["bias"] = sums if options.interleaved else routing.separate(sums)
+    if "x" in wanted:
+        found["x"] = by_pick(backward.input_gradient(first, upstream, x.dtype, gate_up)).sum(1).view(x.shape)
+    return found
 
 
-_OPERANDS = (
-    "Tensor x, Tensor gate_up, Tensor gate_up_scales, Tensor? gate_up_bias, Tensor down, Tensor down_scales, "
-    "Tensor? down_bias, Tensor ids, Tensor weights, Tensor? expert_map, SymInt[] facts, SymInt[] down_facts"
-)
-_CHOICES = (
-    "bool interleaved, str activation, float alpha, float beta, float? limit, bool quantize_input, bool fp8, "
-    "str rounding, bool batch_invariant"
-)
-EXPERTS = Op(
+EXPERTS = Op.of(
     "experts",
-    schema=f"({_OPERANDS}, ScalarType dtype, {_CHOICES}) -> Tensor",
-    out_schema=f"(Tensor(a0!) out, {_OPERANDS}, {_CHOICES}) -> ()",
-    run=_run,
-    fake=_fake,
-    describe=describe,
+    "(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, Tensor down_w, Tensor down_w_scales, Tensor? down_bias, "
+    "Tensor ids, Tensor weights, Tensor? expert_map, SymInt[] facts, SymInt[] down_facts, ScalarType dtype, "
+    "bool interleaved, str activation, float alpha, float beta, float? limit, str quantize_input, "
+    "str rounding, bool batch_invariant) -> Tensor",
+    Routine(shape=_shape, describe=_describe, by_row=("x", "ids", "weights", "y"), names=_NAMES),
 )
-EXPERTS.register_autograd(_backward, _save)
+EXPERTS.register_autograd(_backward, saved=lambda options, tensors: tensors)

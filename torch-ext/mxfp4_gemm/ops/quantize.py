@@ -5,13 +5,14 @@ import torch
 from ..formats import shuffled
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY, Pair
 from ..formats.sizes import rows_of
-from ..runtime import prepare
 from ..runtime.dispatch import Op
-from ..runtime.prepare import Call, Pass
+from ..runtime.planning import Pass
+from ..runtime.routine import Routine, as_rows
 from ..spec import checks
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Format, Input, operand
+from ..spec.problem import Format, Input, Tensors, operand
+from ..spec.rows import Rows
 
 Tensor = torch.Tensor
 
@@ -24,7 +25,7 @@ def quantize(x: Tensor, *, rounding: str = "even") -> Pair:
     """
     checks.tensor("x", x)
     checks.choice("rounding", rounding, ROUNDING_CARRY)
-    return QUANTIZE(Options(rounding=rounding), x)
+    return QUANTIZE(Options(rounding=rounding), {"x": x})
 
 
 def dequantize(data: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -32,61 +33,63 @@ def dequantize(data: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16
     checks.tensor("data", data)
     checks.tensor("scales", scales)
     checks.dtype("dtype", dtype, checks.FLOATS)
-    return DEQUANTIZE(Options(dtype=dtype), data, scales)
+    return DEQUANTIZE(Options(dtype=dtype), {"x": data, "x_scales": scales})
 
 
-def as_rows(tensor: Tensor) -> Tensor:
-    """(..., K) as a matrix: a view, unless the leading dimensions' strides forbid one."""
-    if tensor.dtype in (*checks.DATA, *checks.SCALES):
-        tensor = tensor.view(torch.uint8)
-    return tensor.reshape(rows_of(tensor.shape), tensor.shape[-1])
-
-
-def _empty_pair(options: Options, x: Tensor) -> Pair:
+def _shapes(options: Options, x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     checks.dtype("x's dtype", x.dtype, checks.FLOATS)
     checks.rank("x", x.shape, "(..., K)", 1)
     *leading, k = x.shape
     checks.whole_blocks("x", x.shape, k)
     scales = shuffled.scales_shape(rows_of(x.shape), k // BLOCK) if options.shuffle else (*leading, k // BLOCK)
-    return x.new_empty((*leading, k // 2), dtype=torch.uint8), x.new_empty(scales, dtype=torch.uint8)
+    return (*leading, k // 2), scales
 
 
-def _describe_quantize(options: Options, x: Info, **outputs: Info) -> Call:
-    m, k = x.shape
-    source = Input(values=operand("x", x), quantize_to=Format.MXFP4, rounding=options.rounding)
-    arguments = dict(x=source, m=m, k=k, shuffle=options.shuffle)
-    return Call(work=Pass("quantize", arguments) if m and k else None, shape=())
-
-
-def _quantize(options: Options, x: Tensor) -> Pair:
-    data, scales = _empty_pair(options, x)
-    prepare.execute(
-        _describe_quantize, options, {"x": as_rows(x), "x_data": as_rows(data), "x_scales": as_rows(scales)}
-    )
+def _empty_pair(options: Options, tensors: Tensors) -> Pair:
+    data, scales = (tensors["x"].new_empty(shape, dtype=torch.uint8) for shape in _shapes(options, tensors["x"]))
     return data, scales
 
 
-def _empty_values(options: Options, data: Tensor, scales: Tensor) -> Tensor:
-    checks.packed_pair(data, scales)
-    return data.new_empty((*data.shape[:-1], 2 * data.shape[-1]), dtype=options.dtype)
+def _describe_quantize(options: Options, m: int, x: Info, **outputs: Info) -> Pass | None:
+    source, k = Input(values=operand("x", x), quantize_to=Format.MXFP4, rounding=options.rounding), x.shape[1]
+    return Pass("quantize", dict(x=source, m=Rows.of(m), k=k, shuffle=options.shuffle)) if m and k else None
 
 
-def _describe_dequantize(options: Options, data: Info, scales: Info, values: Info) -> Call:
-    m, k = values.shape
-    arguments = dict(data=operand("data", data), scales=operand("scales", scales), m=m, k=k)
-    return Call(work=Pass("dequantize", arguments) if m and k else None, shape=())
+def _describe_dequantize(options: Options, m: int, x: Info, x_scales: Info) -> Pass | None:
+    arguments = dict(data=operand("x", x), scales=operand("x_scales", x_scales), m=Rows.of(m), k=2 * x.shape[1])
+    return Pass("dequantize", arguments) if m and x.shape[1] else None
 
 
-def _dequantize(options: Options, data: Tensor, scales: Tensor) -> Tensor:
-    values = _empty_values(options, data, scales)
-    tensors = {"data": as_rows(data), "scales": as_rows(scales), "values": as_rows(values)}
-    prepare.execute(_describe_dequantize, options, tensors)
-    return values
+_QUANTIZE = Routine(
+    shape=lambda options, tensors: (*tensors["x"].shape[:-1], tensors["x"].shape[-1] // 2),
+    describe=_describe_quantize,
+    by_row=("x", "x_scales"),
+)
+_DEQUANTIZE = Routine(
+    shape=lambda options, tensors: (*tensors["x"].shape[:-1], 2 * tensors["x"].shape[-1]),
+    describe=_describe_dequantize,
+    by_row=("x", "x_scales"),
+)
+
+
+def _quantize(options: Options, tensors: Tensors) -> Pair:
+    scales = tensors["x"].new_empty(_shapes(options, tensors["x"])[1], dtype=torch.uint8)
+    return _QUANTIZE.run(options, tensors | {"x_scales": as_rows(scales)}), scales
+
+
+def _empty_values(options: Options, tensors: Tensors) -> Tensor:
+    checks.packed_pair(data := tensors["x"], tensors["x_scales"])
+    return data.new_empty(_DEQUANTIZE.shape(options, tensors), dtype=options.dtype)
+
+
+def _dequantize(options: Options, tensors: Tensors) -> Tensor:
+    checks.packed_pair(tensors["x"], tensors["x_scales"])
+    return _DEQUANTIZE.run(options, tensors | {"x_scales": as_rows(tensors["x_scales"])})
 
 
 QUANTIZE = Op(
     "quantize", schema="(Tensor x, str rounding, bool shuffle) -> (Tensor, Tensor)", run=_quantize, fake=_empty_pair
 )
 DEQUANTIZE = Op(
-    "dequantize", schema="(Tensor data, Tensor scales, ScalarType dtype) -> Tensor", run=_dequantize, fake=_empty_values
+    "dequantize", schema="(Tensor x, Tensor x_scales, ScalarType dtype) -> Tensor", run=_dequantize, fake=_empty_values
 )

@@ -1,17 +1,16 @@
 """`splitk_reduce`: finishes a GEMM whose K was split."""
 
-from typing import Any
-
 import torch
 
-from ..runtime import prepare
 from ..runtime.dispatch import Op
-from ..runtime.prepare import Call, Pass
+from ..runtime.planning import Pass
+from ..runtime.routine import Routine
 from ..spec import checks, problem
 from ..spec.activations import ACTIVATIONS
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Epilogue
+from ..spec.problem import Epilogue, Tensors
+from ..spec.rows import Rows
 
 Tensor = torch.Tensor
 
@@ -33,37 +32,31 @@ def splitk_reduce(
     checks.optional_tensor("bias", bias)
     if activation is not None:
         checks.choice("activation", activation, ACTIVATIONS)
-    return REDUCE(Options(dtype=checks.result_dtype(dtype, "out", out), activation=activation), partials, bias, out=out)
+    options = Options(dtype=checks.result_dtype(dtype, "out", out), activation=activation)
+    return REDUCE(options, {"x": partials, "bias": bias}, out)
 
 
-def _result_shape(partials: Info | Tensor) -> tuple[int, int]:
-    checks.rank("partials", partials.shape, "(splits, M, N), or a finished (M, N)", 2, 3)
-    checks.dtype("partials' dtype", partials.dtype, checks.FLOATS)
-    return partials.shape[-2], partials.shape[-1]
+def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
+    checks.rank("partials", tensors["x"].shape, "(splits, M, N), or a finished (M, N)", 2, 3)
+    return tuple(tensors["x"].shape[-2:])
 
 
-def describe(options: Options, partials: Info, bias: Info | None, y: Info | None) -> Call:
-    m, n = _result_shape(partials)
-    checks.exact_shape("out", y, (m, n))
+def _describe(options: Options, most: int, x: Info, bias: Info | None = None, y: Info | None = None) -> Pass | None:
+    """The partials' stride follows M, so each M has a plan of its own."""
+    checks.dtype("partials' dtype", x.dtype, checks.FLOATS)
+    splits, m, n = (1, *x.shape)[-3:]
     epilogue = Epilogue(
         y=problem.output("out", y, options.dtype, m, n),
-        bias=problem.broadcast_bias(bias, m, n),
+        bias=problem.broadcast_bias(bias, x, n),
         activation=options.activation,
     )
-    splits = (1, *partials.shape)[-3]
-    arguments = dict(partials=problem.operand("partials", partials), splits=splits, m=m, n=n, epilogue=epilogue)
-    return Call(work=Pass("reduce", arguments) if m and n else None, shape=(m, n), names={"y": "out"})
+    rows = Rows(most=m, at=lambda stacked_rows: m)
+    arguments = dict(partials=problem.operand("x", x), splits=splits, m=rows, n=n, epilogue=epilogue)
+    return Pass("reduce", arguments) if m and n else None
 
 
-def _run(options: Options, partials: Tensor, bias: Any, out: Any = None) -> Tensor:
-    return prepare.execute(describe, options, {"partials": partials, "bias": bias, "y": out})
-
-
-REDUCE = Op(
+REDUCE = Op.of(
     "splitk_reduce",
-    schema="(Tensor partials, Tensor? bias, str? activation, ScalarType dtype) -> Tensor",
-    out_schema="(Tensor(a0!) out, Tensor partials, Tensor? bias, str? activation) -> ()",
-    run=_run,
-    fake=lambda options, partials, bias: partials.new_empty(_result_shape(partials), dtype=options.dtype),
-    describe=describe,
+    "(Tensor x, Tensor? bias, str? activation, ScalarType dtype) -> Tensor",
+    Routine(shape=_shape, describe=_describe, names={"x": "partials", "y": "out"}),
 )

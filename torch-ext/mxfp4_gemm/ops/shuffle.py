@@ -28,36 +28,28 @@ def preshuffle(data: Tensor, scales: Tensor) -> Pair:
     )
 
 
-def _checked_data(name: str, data: Tensor) -> Tensor:
+def shuffle_data(name: str, data: Tensor) -> Tensor:
     checks.dtype(f"{name}'s dtype", data.dtype, checks.DATA)
     checks.rank(name, data.shape, "(..., N, K/2)", 2)
     shuffled.check_fits(name, data.shape, data.shape[-2], 2 * data.shape[-1])
-    return data
-
-
-def _checked_scales(name: str, scales: Tensor) -> Tensor:
-    checks.dtype(f"{name}'s dtype", scales.dtype, checks.SCALES)
-    checks.rank(name, scales.shape, "(rows, K/32)", 2, 2)
-    return scales
-
-
-def shuffle_data(name: str, data: Tensor) -> Tensor:
-    return SHUFFLE_DATA(Options(), _checked_data(name, data).detach())
+    return SHUFFLE_DATA(Options(), {"x": data.detach()})
 
 
 def shuffle_scales(name: str, scales: Tensor) -> Tensor:
-    return SHUFFLE_SCALES(Options(), _checked_scales(name, scales).detach())
+    checks.dtype(f"{name}'s dtype", scales.dtype, checks.SCALES)
+    checks.rank(name, scales.shape, "(rows, K/32)", 2, 2)
+    return SHUFFLE_SCALES(Options(), {"x": scales.detach()})
 
 
 SHUFFLE_DATA = Op(
     "shuffle_weight",
-    schema="(Tensor data) -> Tensor",
-    run=lambda options, data: shuffled.shuffle_data(data.view(torch.uint8)).view(data.dtype),
-    fake=lambda options, data: data.new_empty(_checked_data("data", data).shape),
+    schema="(Tensor x) -> Tensor",
+    run=lambda options, given: shuffled.shuffle_data(given["x"].view(torch.uint8)).view(given["x"].dtype),
+    fake=lambda options, given: given["x"].new_empty(given["x"].shape),
 )
 SHUFFLE_SCALES = Op(
     "e8m0_shuffle",
-    schema="(Tensor scales) -> Tensor",
-    run=lambda options, scales: shuffled.shuffle_scales(scales.view(torch.uint8)).view(scales.dtype),
-    fake=lambda options, scales: scales.new_empty(shuffled.scales_shape(*_checked_scales("scales", scales).shape)),
+    schema="(Tensor x) -> Tensor",
+    run=lambda options, given: shuffled.shuffle_scales(given["x"].view(torch.uint8)).view(given["x"].dtype),
+    fake=lambda options, given: given["x"].new_empty(shuffled.scales_shape(*given["x"].shape)),
 )

@@ -1,6 +1,5 @@
 """A weight that is prepared once for the device that multiplies by it."""
 
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -8,18 +7,9 @@ import torch
 from .. import backends
 from ..formats import prepared
 from ..formats.prepared import WeightInfo
-from ..runtime.dispatch import is_eager
-from ..runtime.prepare import remember
 from ..spec import checks, problem
 
-
-@dataclass(frozen=True, eq=False)
-class Signature:
-    """What `matmul`'s shortcut knows a matrix by. It is hashed by identity, so that a cache finds it sooner."""
-
-    info: WeightInfo
-    data: Any  # these two are `checks.fields`
-    scales: Any
+NAMES = {"w": "weight", "w_scales": "the weight's scales", "y": "out"}  # for errors, by a plan's keys
 
 
 class Weight:
@@ -28,11 +18,10 @@ class Weight:
     It pickles in the plain layout, so a pickle opens on any device.
     """
 
-    __slots__ = ("_data", "_info", "_scales", "_signature")
+    __slots__ = ("_data", "_info", "_scales")
     _data: torch.Tensor
     _scales: torch.Tensor
     _info: WeightInfo
-    _signature: Signature | None  # where no one else can change the tensors
 
     def __init__(self, *arguments: Any) -> None:
         raise TypeError("Weight can't be called; expected prepare_weight(data, scales)")
@@ -100,17 +89,7 @@ def prepare_weight(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     checks.rank("data", data.shape, "(N, K/2) or (E, N, K/2)", 2, 3)
     checks.packed_pair(data, scales)
     layout = backends.layout_for(data.device)
-    data, scales, info = prepared.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), layout)
-    weight = assemble(data, scales, info)
-    object.__setattr__(weight, "_signature", signature_of(data, scales, info))
-    return weight
-
-
-def signature_of(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Signature | None:
-    """Matrices that are alike get one object, and so share their plans. None where the shortcut doesn't apply."""
-    if data.dim() == 2 and is_eager(data, scales):
-        return remember(Signature, info, checks.fields(data), checks.fields(scales))
-    return None
+    return assemble(*prepared.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), layout))
 
 
 def assemble(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Weight:
@@ -119,7 +98,6 @@ def assemble(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Weig
     object.__setattr__(weight, "_data", data)
     object.__setattr__(weight, "_scales", scales)
     object.__setattr__(weight, "_info", info)
-    object.__setattr__(weight, "_signature", None)
     return weight
 
 

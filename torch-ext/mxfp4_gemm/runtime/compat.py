@@ -1,10 +1,9 @@
-"""Every private name of torch, Triton and Python that the host code uses. Read this file first after an upgrade."""
+"""Every private name of torch and Triton that the host code uses. Read this file first after an upgrade."""
 
 import ast
 import functools
 import inspect
 import math
-import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,8 +14,6 @@ from torch.autograd import forward_ad
 
 from ..spec.plan import Launch, TensorMap
 
-# The environment as Python holds it. `os.environ.get` takes a microsecond to find that a variable is not set.
-ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 # torch's own C functions, which a build for CPUs lacks. A wrapper around each would show in a call's host time.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -38,18 +35,19 @@ _HOOKS = (
 )
 # Where tests compare `launcher_call` with Triton's own dispatch, as the driver sees them.
 DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.8", "3.9"), ("sm_90",)
-_PAD_WITH_ZEROS = 0
+_PAD_WITH_ZEROS, _CACHED_MAPS = 0, 1024
 _TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
 
 def is_traced() -> bool:
-    """Whether a compiler, a tracer or a mode wants to see each op."""
+    """Whether a compiler, a tracer, a mode or forward-mode autograd wants to see each op."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 
@@ -124,12 +122,18 @@ def bind_context() -> None:
         torch.cuda.set_device(current_device())
 
 
-def _encoded(encode: Any, box: tuple[Any, ...], columns: int, strides: tuple[int, int], address: int, rows: int) -> Any:
+@functools.lru_cache(_CACHED_MAPS)
+def _encoded(encode: Any, address: int, rows: int) -> Any:
+    """Encoding a tensor map takes half as long as a launch, and an allocator gives the same few addresses again."""
     bind_context()
-    return encode(address, *box, (rows, columns), strides, _PAD_WITH_ZEROS)
+    return encode(address, rows)
 
 
-def _plain_arguments(launch: Launch, compiled: Any, release: str, recall: Any) -> tuple[Any, ...]:
+def _encode(fill: Any, box: tuple[Any, ...], columns: int, strides: tuple[int, int], address: int, rows: int) -> Any:
+    return fill(address, *box, (rows, columns), strides, _PAD_WITH_ZEROS)
+
+
+def _plain_arguments(launch: Launch, compiled: Any, release: str) -> tuple[Any, ...]:
     """With each tensor map as the C function takes it: encoded by the driver, and then its sizes and strides."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
     from triton.runtime import driver
@@ -142,18 +146,16 @@ def _plain_arguments(launch: Launch, compiled: Any, release: str, recall: Any) -
             continue
         form, shape, strides = next(formats), (value.rows, value.columns), (value.row_stride, 1)
         box = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["block_size"]
-        encoder = functools.partial(_encoded, encode, box, value.columns, strides)
-        arguments += [Computed(recall, (encoder, value.pointer, value.rows)), *shape, *strides]
+        encoder = functools.partial(_encode, encode, box, value.columns, strides)
+        arguments += [Computed(_encoded, (encoder, value.pointer, value.rows)), *shape, *strides]
     return tuple(arguments)
 
 
-def launcher_call(
-    launch: Launch, compiled: Any, arch: str, stream: Any, recall: Any
-) -> tuple[Any, tuple[Any, ...]] | None:
+def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """Triton's C function that starts a compiled kernel, and its arguments.
 
     None where only Triton's own dispatch will do: on a Triton or a GPU for which this call is untested, and for a
-    kernel that is instrumented or wants memory from Triton. `recall(f, *arguments)` is `f(*arguments)`, from a cache.
+    kernel that is instrumented or wants memory from Triton.
     """
     import triton
 
@@ -165,7 +167,7 @@ def launcher_call(
         return None
     head = *launch.grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, no_hooks = (None, None), (None, None, None)
-    start, arguments = launcher.launch, _plain_arguments(launch, compiled, release, recall)
+    start, arguments = launcher.launch, _plain_arguments(launch, compiled, release)
     if inspect.isfunction(start):  # it is wrapped in Python that encodes the tensor maps, slowly
         start = inspect.getclosurevars(start).nonlocals["launcher"]
     if release == "3.6":  # each kernel has a launcher of its own

@@ -10,14 +10,14 @@ from typing import Any
 from ..formats.sizes import round_up
 from ..spec.plan import RECORDS, Buffer, Pointer
 from ..spec.problem import Tensors
+from ..spec.rows import Rows
 from . import compat
 
 # Beside the addresses, these are known only at the call. They are variables of the function.
-STREAM, ROWS, TENSORS = Pointer("stream"), Pointer("rows"), Pointer("tensors")
+STREAM, TENSORS = Pointer("stream"), Pointer("tensors")
 _ALIGNMENT = 512  # of torch's own allocations
 _SOURCE = """
-def repeat(tensors, rows):
-    stream = current_stream({device})
+def repeat(tensors, m, stream):
     scratch = {size} and allocate({size}, stream)
     try:
         {calls}
@@ -27,28 +27,32 @@ def repeat(tensors, rows):
 """
 
 Step = tuple[Callable[..., None], tuple[Any, ...]]  # a function and its arguments, which may hold pointers in tuples
-Repeat = Callable[[Tensors, int | None], None]
+Repeat = Callable[[Tensors, int, int], None]
 
 
-def repeater(steps: Sequence[Step], scratch: Sequence[Buffer], device: int) -> Repeat:
-    """A function that runs the steps on the current device, whose index is `device`."""
-    known = {pointer.name: pointer.name for pointer in (STREAM, ROWS, TENSORS)}
+def repeater(steps: Sequence[Step], scratch: Sequence[Buffer]) -> Repeat:
+    """A function that runs the steps on the current device. Its scratch is sized for the largest M of the class."""
+    known = {pointer.name: pointer.name for pointer in (STREAM, TENSORS)}
     size = 0
     for buffer in scratch:
         known[buffer.name] = f"scratch + {size}"
         size += round_up(buffer.nbytes, _ALIGNMENT)
-    scope: dict[str, Any] = {"current_stream": compat.current_stream, "allocate": compat.allocate, "free": compat.free}
+    scope: dict[str, Any] = {"allocate": compat.allocate, "free": compat.free}
 
     def expression(value: Any) -> str:
         if type(value) is Pointer:
             return known.get(value.name, f"tensors[{value.name!r}].data_ptr()")
+        if type(value) is Rows:
+            return f"{expression(value.at)}(m)"
         if type(value) is compat.Computed:
             return expression(value.function) + expression(value.arguments)
         if type(value) in (tuple, *RECORDS):
             return f"({''.join(expression(item) + ', ' for item in value)})"
+        if value is None or type(value) in (bool, int):  # Python folds these, and tuples of them
+            return repr(value)
         scope[name := f"constant_{len(scope)}"] = value
         return name
 
     calls = "; ".join(expression(function) + expression(arguments) for function, arguments in steps)
-    exec(_SOURCE.format(device=device, size=size, calls=calls), scope)
+    exec(_SOURCE.format(size=size, calls=calls), scope)
     return scope.pop("repeat")

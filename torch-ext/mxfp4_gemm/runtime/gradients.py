@@ -15,15 +15,12 @@ _MESSAGE = (
 )
 
 
-def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
-    recording, dual = torch.is_grad_enabled(), compat.in_forward_mode()
-    needed = False
-    for tensor in tensors:
-        if tensor is not None:
-            if dual and forward_ad.unpack_dual(tensor).tangent is not None:
-                raise NotImplementedError(_MESSAGE)
-            needed = needed or (recording and tensor.requires_grad)
-    return needed
+def refuse_tangents(tensors: Iterable[torch.Tensor | None]) -> None:
+    """An op would drop them."""
+    if compat.in_forward_mode() and any(
+        each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors
+    ):
+        raise NotImplementedError(_MESSAGE)
 
 
 # torch.compile traces backward along with forward. Raising inside an op defers the error until backward is run.
@@ -63,6 +60,6 @@ def refuse_backward(result: torch.Tensor, *sources: torch.Tensor | None) -> torc
     """Ties `result`, computed from detached `sources`, to those that want a gradient."""
     for source in sources:
         # A source on another device is for the op to refuse.
-        if source is not None and needs_gradient((source,)) and source.device == result.device:
+        if source is not None and torch.is_grad_enabled() and source.requires_grad and source.device == result.device:
             result[..., :0].add_(_tripwire(source))  # an empty slice: it joins the history and writes nothing
     return result

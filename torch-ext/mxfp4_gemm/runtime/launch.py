@@ -13,8 +13,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ..spec.checks import DATA, SCALES
 from ..spec.plan import RECORDS, Launch, Matmul, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
+from ..spec.rows import sized
 from . import compat, direct, graphs
-from .prepare import tensor_map
 
 _REHEARSING = ContextVar("rehearsing", default=False)
 
@@ -66,19 +66,6 @@ def _multiply(step: ScaledMatmul | Matmul, tensors: Tensors) -> None:
         compat.scaled_mm(x, w, x_factors, w_factors, tensors["y"].view(len(x), len(w)))
 
 
-def _library_operands(step: Launch | ScaledMatmul | Matmul) -> tuple[str, ...]:
-    if isinstance(step, Matmul):
-        return step.x.name, step.w, step.sums
-    return step if isinstance(step, ScaledMatmul) else ()
-
-
-def _with_rows(launch: Launch, rows: Any) -> Launch:
-    if not rows:
-        return launch
-    maps = {name: value._replace(rows=rows) for name, value in launch.arguments.items() if type(value) is TensorMap}
-    return launch._replace(arguments=launch.arguments | maps | {"m": rows})
-
-
 def index_of(device: torch.device) -> int | None:
     """None for the CPU tensors of the tools that plan for a GPU that isn't there."""
     return device.index if device.type == "cuda" else None
@@ -88,29 +75,30 @@ class Program:
     """A plan for one device, and for tensors of the types, strides and alignment that it was made for."""
 
     def __init__(self, plan: Plan, target: Target, device: torch.device) -> None:
-        self.plan, self._arch, self._device = plan, target.arch, device
-        self._index = index_of(device)
+        self.plan, self._arch, self._device, self._index = plan, target.arch, device, index_of(device)
         # The result, and what torch's own functions read, must be tensors even when the plan is repeated.
-        kept = {plan.result, *(name for step in plan.launches for name in _library_operands(step))}
-        self._kept = [buffer for buffer in plan.buffers if buffer.name in kept]
+        by_torch = not all(isinstance(step, Launch) for step in plan.launches)
+        self._kept = [buffer for buffer in plan.buffers if by_torch or buffer.name == plan.result]
         self._repeat: direct.Repeat | None = None
         # From Triton 3.8 a kernel that nothing holds is unloaded, and Triton's cache drops one when threads race to it.
         self._kernels: set[Any] = set()
 
-    def __call__(self, tensors: Tensors, rows: int | None = None) -> None:
-        """Launches the plan's kernels, for other `rows` if it allows that. A buffer with the result joins `tensors`."""
-        if self._index is not None and self._index != compat.current_device():
-            with torch.cuda.device(self._index):
-                return self(tensors, rows)
-        if self._index is not None and compat.current_stream(self._index) and compat.is_capturing():
-            graphs.note_capture(tensors)
+    def run(self, tensors: Tensors, m: int) -> None:
+        """Launches the plan's kernels for a call with `m` rows. A buffer with the result joins `tensors`."""
+        index, stream = self._index, 0
+        if index is not None:
+            if index != compat.current_device():
+                with torch.cuda.device(index):
+                    return self.run(tensors, m)
+            if (stream := compat.current_stream(index)) and compat.is_capturing():
+                graphs.note_capture(tensors)
         # Profilers listen through Triton's launch hooks, which only its own dispatch feeds.
         repeat = None if getattr(knobs.runtime.launch_enter_hook, "calls", True) else self._repeat
         for name, shape, dtype in self._kept if repeat else self.plan.buffers:
-            tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
-        return (repeat or self._dispatch)(tensors, rows or self.plan.rows)
+            tensors[name] = torch.empty(sized(shape, m), dtype=dtype, device=self._device)
+        return repeat(tensors, m, stream) if repeat else self._dispatch(tensors, m)
 
-    def _dispatch(self, tensors: Tensors, rows: int | None) -> None:
+    def _dispatch(self, tensors: Tensors, m: int) -> None:
         """Goes through Triton, and keeps what it takes to repeat the plan directly."""
         steps: list[direct.Step] = []
         for step in self.plan.launches:
@@ -118,11 +106,9 @@ class Program:
                 _multiply(step, tensors)
                 steps.append((_multiply, (step, direct.TENSORS)))
                 continue
-            compiled = start(_with_rows(step, rows), tensors)
-            repeated = _with_rows(step, rows and direct.ROWS)
-            if call := compat.launcher_call(repeated, compiled, self._arch, direct.STREAM, tensor_map):
+            compiled = start(step.sized(m), tensors)
+            if call := compat.launcher_call(step, compiled, self._arch, direct.STREAM):
                 steps.append(call)
                 self._kernels.add(compiled)
         if self._index is not None and len(steps) == len(self.plan.launches):
-            scratch = [buffer for buffer in self.plan.buffers if buffer not in self._kept]
-            self._repeat = direct.repeater(steps, scratch, self._index)
+            self._repeat = direct.repeater(steps, [buffer for buffer in self.plan.buffers if buffer not in self._kept])

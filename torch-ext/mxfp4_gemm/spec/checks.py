@@ -23,25 +23,20 @@ class Info(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    misalignment: int  # bytes from a 16-byte boundary to its start
+    misalignment: int = 0  # bytes from a 16-byte boundary to its start
+    extent: int = 0  # elements from its first to its last, gaps included, for the largest M of the size class
 
-    @property
-    def extent(self) -> int:
-        """Elements from its first to its last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-
-
-def fields(value: torch.Tensor | None) -> tuple[Any, ...] | None:
-    """An `Info` as a bare tuple, which is quicker to make on every call."""
-    if value is None:
-        return None
-    return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR_BYTES
+    def as_matrix(self) -> "Info":
+        """(..., K), whose strides allow that view. A dimension of size one may have any stride."""
+        if len(self.shape) in (0, 2):
+            return self
+        *leading, k = self.shape
+        steps = [stride for size, stride in zip(leading, self.strides, strict=False) if size != 1]
+        return self._replace(shape=(math.prod(leading), k), strides=((k, *steps)[-1], self.strides[-1]))
 
 
-def info(value: torch.Tensor) -> Info:
-    return Info(*fields(value) or ())
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def tensor(name: str, value: object) -> None:
@@ -76,18 +71,19 @@ def choice(name: str, value: object, allowed: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(repr(item) for item in allowed)}")
 
 
-def product(quantize_input: object, input_rounding: object) -> bool | str:
+def product(quantize_input: object, input_rounding: object) -> Any:
     """Returns `quantize_input` as False, True or "fp8"."""
-    if isinstance(quantize_input, str) and quantize_input != FP8:
-        raise ValueError(f"quantize_input is {quantize_input!r}; expected False, True or {FP8!r}")
-    if not isinstance(quantize_input, int | str):
-        raise TypeError(f"quantize_input is {type(quantize_input).__name__}; expected False, True or {FP8!r}")
-    chosen = FP8 if isinstance(quantize_input, str) else bool(quantize_input)
-    choice("input_rounding", input_rounding, ROUNDING_CARRY)
-    if input_rounding != "even" and chosen is not True:
-        raise ValueError(
-            f"input_rounding is {input_rounding!r}; expected 'even', as only quantize_input=True has a choice of scale"
-        )
+    if not isinstance(quantize_input, int) and quantize_input != FP8:
+        was = repr(quantize_input) if isinstance(quantize_input, str) else type(quantize_input).__name__
+        error = ValueError if isinstance(quantize_input, str) else TypeError
+        raise error(f"quantize_input is {was}; expected False, True or {FP8!r}")
+    chosen = FP8 if quantize_input == FP8 else bool(quantize_input)
+    if input_rounding != "even":
+        choice("input_rounding", input_rounding, ROUNDING_CARRY)
+        if chosen is not True:
+            raise ValueError(
+                f"input_rounding is {input_rounding!r}; expected 'even', as only quantize_input=True has a choice"
+            )
     return chosen
 
 

@@ -14,8 +14,8 @@ class Options(NamedTuple):
     activation: str | None = None
     # Prepared weights:
     facts: WeightInfo = WeightInfo()
-    quantize_input: bool = False
-    fp8: bool = False  # x is quantised to FP8, and not to MXFP4
+    quantize_input: bool | str = False
+    rounding: str = "even"  # of whatever is quantised to MXFP4
     batch_invariant: bool = False
     # A layer of experts, which has `alpha` and `beta` too:
     down_facts: WeightInfo = WeightInfo()
@@ -29,7 +29,4 @@ class Options(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     transpose_bm: bool = False
-    prequant: bool = True
-    # Quantising:
-    rounding: str = "even"
-    shuffle: bool = False
+    shuffle: bool = False  # `quantize`'s scales

@@ -1,4 +1,7 @@
-"""A plan is data: the buffers that a call allocates and the Triton launches that fill them. It touches no device."""
+"""A plan is data: the buffers that a call allocates and the Triton launches that fill them. It touches no device.
+
+A size in a grid, a buffer or a kernel's arguments may be `Rows`. The kernel must not specialise on such an argument.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .problem import Operand
+from .rows import Rows, sized
 
 
 class Target(NamedTuple):
@@ -32,7 +36,7 @@ class Strided(NamedTuple):
 class TensorMap(NamedTuple):
     """A kernel argument: a matrix with contiguous rows, of which NVIDIA's copy engine (TMA) takes a box at a time.
 
-    Its `rows` are always the launch's `m`. Whatever a box has outside the matrix arrives as zeros.
+    Whatever a box has outside the matrix arrives as zeros.
     """
 
     pointer: Pointer
@@ -84,19 +88,28 @@ class Stacked(NamedTuple):
 
 class Buffer(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int | Rows, ...]
     dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(sized(self.shape)) * self.dtype.itemsize
 
 
 class Launch(NamedTuple):
     kernel: Any
-    grid: tuple[int, int, int]
+    grid: tuple[Any, int, int]
     arguments: dict[str, Any]  # every parameter of the kernel, by name
     options: dict[str, Any]  # for the compiler: num_warps and the like
+
+    def sized(self, m: int | None = None) -> "Launch":
+        """For a call with `m` rows, or else the most that it serves."""
+        maps = {
+            name: each._replace(rows=sized(each.rows, m))
+            for name, each in self.arguments.items()
+            if type(each) is TensorMap
+        }
+        return self._replace(grid=sized(self.grid, m), arguments=sized(self.arguments, m) | maps)
 
 
 class ScaledMatmul(NamedTuple):
@@ -121,8 +134,6 @@ class Plan(NamedTuple):
     launches: tuple[Launch | ScaledMatmul | Matmul, ...] = ()
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
-    # The M that it was made for, if it serves any other of that size class too, given as each launch's `m`.
-    rows: int | None = None
 
 
 # The kernel arguments that may hold a `Pointer`.

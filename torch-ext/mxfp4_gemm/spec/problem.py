@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
-from . import aliasing, checks, hints
+from . import checks, hints
 from .activations import Gate
 from .checks import Info
 from .options import Options
+from .rows import Rows
 
 Tensors = dict[str, Any]  # a call's tensors and buffers by name, with None for those that it lacks
 
@@ -53,18 +54,15 @@ class Format(enum.Enum):
     FP8 = enum.auto()  # e4m3, with a power of two for each row
 
 
+QUANTIZED_TO = {False: None, checks.FP8: Format.FP8, True: Format.MXFP4}  # by `quantize_input`
+
+
 class Rotation(NamedTuple):
     """Each run of `side` columns of x is multiplied by this square matrix."""
 
     matrix: Operand
     side: int
     one_tile: bool = False  # for every M, because the tile may decide the order of its sums
-
-
-class Gather(NamedTuple):
-    """x has this many `rows`, and row r of the product takes the one that the buffer "sources" names."""
-
-    rows: int
 
 
 class Input(NamedTuple):
@@ -75,7 +73,7 @@ class Input(NamedTuple):
     quantize_to: Format | None = None
     rounding: str = "even"  # of quantising to MXFP4
     rotation: Rotation | None = None  # which comes before any quantising
-    gather: Gather | None = None  # which comes after it
+    gather: bool = False  # after that, row r of the product takes the row that the buffer "sources" names
 
     @property
     def given(self) -> Format:
@@ -110,7 +108,7 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    m: int
+    m: int  # for the largest M of the size class
     n: int
     k: int
     x: Input
@@ -123,6 +121,12 @@ class Problem:
     skip_reduce: bool = False
     batch_invariant: bool = False
     transposed: bool = False  # for a stack's gradient: the weights are (K, N)
+    top_k: int = 1
+
+    @property
+    def rows(self) -> Rows:
+        """`m` for the call's own M. A layer of experts has a row for each of a token's picks."""
+        return Rows.of(self.m // self.top_k) * self.top_k
 
     @property
     def forced_span(self) -> int | None:
@@ -133,7 +137,9 @@ class Problem:
     @property
     def ungathered(self) -> "Problem":
         """For the passes over x, which take its own rows."""
-        return replace(self, m=self.x.gather.rows, x=self.x._replace(gather=None)) if self.x.gather else self
+        return (
+            replace(self, m=self.m // self.top_k, top_k=1, x=self.x._replace(gather=False)) if self.x.gather else self
+        )
 
 
 class ExpertLayer(NamedTuple):
@@ -142,8 +148,6 @@ class ExpertLayer(NamedTuple):
     gate_up: Problem
     down: Problem  # its tensors' keys are those in DOWN_KEYS
     experts: int
-    tokens: int
-    top_k: int
     ids: Operand
     weights: Operand
     expert_map: Operand | None
@@ -173,16 +177,16 @@ def operand(name: str, view: Info, **changes: Any) -> Operand:
     )
 
 
-def float_input(x: Info, quantize: bool, **changes: Any) -> Input:
+def float_input(x: Info, quantize_to: Format | None, **changes: Any) -> Input:
     checks.dtype("x's dtype", x.dtype, checks.HALVES)
-    return Input(values=operand("x", x, **changes), quantize_to=Format.MXFP4 if quantize else None)
+    return Input(values=operand("x", x, **changes), quantize_to=quantize_to)
 
 
 def chosen_input(x: Info, k: int, rotation: Info | None, options: Options) -> Input:
     """x as `matmul` and `grouped_matmul` take it."""
-    given = float_input(x, options.quantize_input)._replace(rounding=options.rounding)
-    if options.fp8:
-        given = given._replace(quantize_to=Format.FP8)
+    given = float_input(x, QUANTIZED_TO[checks.product(options.quantize_input, options.rounding)])._replace(
+        rounding=options.rounding
+    )
     if rotation is None:
         return given
     checks.rotation(rotation, k)
@@ -210,13 +214,17 @@ def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any
     return {"n": info.n, "k": info.k, "w": w, "w_scales": w_scales, "weight_info": info}
 
 
-def output(name: str, out: Info | None, dtype: torch.dtype, m: int, n: int, **changes: Any) -> Operand:
-    """The result: a new matrix, or the caller's `out`, whose shape has been checked."""
-    if out is None:
-        return dense("y", dtype, m, n)
-    checks.dtype(f"{name}'s dtype", out.dtype, checks.FLOATS)
-    aliasing.check_distinct(name, out)
-    return operand("y", out, **changes)
+def output(name: str, out: Info | None, dtype: torch.dtype, m: int, n: int) -> Operand:
+    """The result: a contiguous matrix, or an `out` with strides of its own."""
+    checks.dtype(f"{name}'s dtype", dtype, checks.FLOATS)
+    return operand("y", out) if out else dense("y", dtype, m, n)
+
+
+def experts(offsets: Info, data: Info) -> Stack:
+    checks.dtype("offsets' dtype", offsets.dtype, (torch.int32,))
+    cause = ". Leave out the leading 0" * (tuple(offsets.shape) == (data.shape[0] + 1,))
+    checks.exact_shape("offsets", offsets, (data.shape[0],), f", each expert's end{cause}")
+    return Stack(matrices=data.shape[0], offsets=operand("offsets", offsets))
 
 
 def stacked_bias(name: str, bias: Info | None, experts: int, n: int) -> Operand | None:
@@ -227,9 +235,9 @@ def stacked_bias(name: str, bias: Info | None, experts: int, n: int) -> Operand 
     return operand("bias", bias, row_stride=0, matrix_stride=bias.strides[0])
 
 
-def broadcast_bias(bias: Info | None, m: int, n: int) -> Operand | None:
+def broadcast_bias(bias: Info | None, x: Info, n: int) -> Operand | None:
     if bias is None:
         return None
     checks.dtype("bias's dtype", bias.dtype, checks.FLOATS)
-    row_stride, column_stride = checks.broadcast_strides("bias", bias, (m, n))
+    row_stride, column_stride = checks.broadcast_strides("bias", bias, (x.shape[-2], n))
     return operand("bias", bias, row_stride=row_stride, column_stride=column_stride)

@@ -1,6 +1,5 @@
 """The launches that a config makes on Hopper."""
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -32,7 +31,6 @@ _FEWEST_MAPPED_TOKENS, _MOST_MAPPED_ROWS = 64, 2**30  # TMA gains nothing on low
 _TOKENS_PER_OVERHANG, _CLASS_ROWS = 4, 16  # M may lie as far below its size class's end as the second
 _MOST_BRIEF_K = 2048  # one FP8 group gains so little from TMA that this much doesn't repay fetching the map
 _MAP_PARAMETERS = ("first_map", "second_map", "third_map")
-_MOST_ROUNDED_ELEMENTS = 1 << 27  # of an x whose scratch may be sized for its whole size class
 
 
 class KernelSpec(NamedTuple):
@@ -124,7 +122,7 @@ def _tensor_maps(problem: Problem, spec: KernelSpec, x: Operand) -> dict[str, Te
         for name, tokens in zip(maps, slabs, strict=False):
             maps[name] = TensorMap(
                 pointer=Pointer(x.name),
-                rows=problem.m,
+                rows=problem.rows,
                 columns=spec.x_columns,
                 row_stride=x.addressing.row_stride,
                 box=(tokens, spec.block_k),
@@ -151,7 +149,7 @@ def _constants(problem: Problem, config: Config, span: int, x: Operand, x_column
         n=problem.n,
         k=problem.k,
         experts=experts,
-        gathers=problem.x.gather is not None,
+        gathers=problem.x.gather,
         planes=planes,
         x_columns=x_columns,
         x_unit=(E5M2_SCALE.value if config.route == "fp8" else UNIT_SCALE) * has_row_scales(config, problem),
@@ -188,7 +186,10 @@ def _constants(problem: Problem, config: Config, span: int, x: Operand, x_column
     )
 
 
-def _plan(problem: Problem, target: Target, config: Config) -> Plan:
+def plan(problem: Problem, target: Target, config: Config) -> Plan:
+    """The main kernel masks its rows, so the partition for the largest M of the size class serves every other."""
+    if not _has_whole_blocks(problem):
+        return portable.plan(problem, target, portable.default_config(as_dense(problem), target))
     repairs = config.route == "library"
     config = fitted(_REPAIR if repairs else config, problem)
     span = passes.span_of(problem, 1, config.block_k)
@@ -196,7 +197,7 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
     spec = _constants(problem, config, span, x, x_columns, repairs)
     plain = KernelSpec(*spec)
-    programs, _, splits, held_waves, work = grid_of(config, problem, target, row_tiles)
+    programs, _, splits, held_waves, work = grid_of(config, problem, target, row_tiles.most)
     slot_bytes, has_slots = plain.slot_bytes + _FLAG_BYTES, splits > 1 or plain.longest_sum < plain.steps
     exchange = Buffer(name="exchange", shape=(programs * config.groups, slot_bytes), dtype=torch.uint8)
 
@@ -210,10 +211,10 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
             scratch=Pointer(exchange.name if has_slots else "w"),
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),
-            m=problem.m,
+            m=problem.rows,
             stack=stack,
             sources=sources(problem),
-            x_rows=problem.x.gather and problem.x.gather.rows,
+            plane_rows=problem.ungathered.m,
             splits=splits,
             held_waves=held_waves,
             **work._asdict(),
@@ -230,13 +231,3 @@ def _plan(problem: Problem, target: Target, config: Config) -> Plan:
 
     scratch = Plan(buffers=(exchange,) if has_slots else ())
     return chain(first, listing, scratch, passes.split_k(problem, target, span, main))
-
-
-def plan(problem: Problem, target: Target, config: Config) -> Plan:
-    if not _has_whole_blocks(problem):
-        return portable.plan(problem, target, portable.default_config(as_dense(problem), target))
-    rows = size_class(problem.m)
-    if problem.stack or problem.hints or config.route == "library" or rows * problem.k > _MOST_ROUNDED_ELEMENTS:
-        return _plan(problem, target, config)
-    # Each kernel masks its rows by `m`, so grids and scratch for the class's largest M serve every other.
-    return _plan(dataclasses.replace(problem, m=rows), target, config)._replace(rows=problem.m)

@@ -26,9 +26,9 @@ def shares_factors(problem: Problem) -> bool:
 
 def narrow_x(problem: Problem, target: Target, for_library: bool = False) -> Plan:
     """x as e5m2 in "staged", and its row scales in "x_row_scales"."""
-    m, padded_k = problem.m, round_up(problem.k, TILE_K)
+    m, padded_k = problem.rows, round_up(problem.k, TILE_K)
     block = min(next_power_of_two(padded_k), _WIDEST_ROW_PASS)
-    per_warp = _COLUMNS_WITH_FEW_ROWS if next_power_of_two(m) <= target.units else _COLUMNS_WITH_MANY_ROWS
+    per_warp = _COLUMNS_WITH_FEW_ROWS if next_power_of_two(m.most) <= target.units else _COLUMNS_WITH_MANY_ROWS
     plan = passes.single(
         narrow_x_kernel,
         target,
@@ -67,7 +67,7 @@ def why_not_library(problem: Problem) -> str | None:
 
 def library_plan(problem: Problem, target: Target) -> Plan:
     """Expands the weights, which pays when each is used thousands of times. It leaves wide rows' results wrong."""
-    m, n, padded_k, shared = problem.m, problem.n, round_up(problem.k, TILE_K), shares_factors(problem)
+    m, n, padded_k, shared = problem.rows, problem.n, round_up(problem.k, TILE_K), shares_factors(problem)
     weight: dict[str, Any] = {"w_scales": Pointer("w_scales"), "N": n, "W_SCALES": problem.w_scales.addressing}
     expand = passes.single(
         narrow_weights_kernel,

@@ -82,7 +82,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
             x_row_scales=Pointer("x_row_scales") if problem.x.quantize_to is Format.FP8 else None,
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),
-            m=problem.m,
+            m=problem.rows,
             steps=span // config.block_k,
             stack=stack,
             sources=sources(problem),

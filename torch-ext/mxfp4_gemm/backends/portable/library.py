@@ -36,7 +36,7 @@ def why_not(problem: Problem, target: Target) -> str | None:
 
 def plan(problem: Problem, x: Operand, spec: Any) -> Plan:
     """`x` and `spec` are what the main kernel would be given, with `TILE`."""
-    m, padded_k, all_tiles = problem.m, round_up(problem.k, TILE_K), cdiv(problem.n, TILE["block_n"])
+    m, padded_k, all_tiles = problem.rows, round_up(problem.k, TILE_K), cdiv(problem.n, TILE["block_n"])
     tiles = cdiv(all_tiles, cdiv(all_tiles, _most_tiles(problem)))
     panel = Buffer(name="panel", shape=(tiles * TILE["block_n"], padded_k), dtype=x.dtype)
     sums = Buffer(name="sums", shape=(m, tiles * TILE["block_n"]), dtype=torch.float32)
@@ -47,7 +47,7 @@ def plan(problem: Problem, x: Operand, spec: Any) -> Plan:
         expand = dict(shared, w=Pointer("w"), panel=Pointer(panel.name))
         finish = dict(shared, sums=Pointer(sums.name), x_row_scales=x_row_scales, m=m, tiles=tiles)
         finish |= passes.epilogue_arguments(problem.epilogue, problem.n)
-        expand_grid, finish_grid = (tiles * padded_k // TILE_K, 1, 1), (tiles * cdiv(m, TILE["block_m"]), 1, 1)
+        expand_grid, finish_grid = (tiles * padded_k // TILE_K, 1, 1), (m.tiles(TILE["block_m"]) * tiles, 1, 1)
         return (
             Launch(kernel=expand_panel_kernel, grid=expand_grid, arguments=expand, options=_OPTIONS),
             Matmul(x=x, columns=spec.x_columns.value, w=panel.name, sums=sums.name),

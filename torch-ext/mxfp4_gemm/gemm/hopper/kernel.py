@@ -173,14 +173,14 @@ def _allocate_ring(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
     return Ring(x=x_tiles, w=w_tiles, scales=scale_tiles, filled=filled, emptied=emptied)
 
 
-@gluon.jit(do_not_specialize=["x_stride", "x_rows", "m", "splits", "held_waves", *Deal._fields])
+@gluon.jit(do_not_specialize=["x_stride", "plane_rows", "m", "splits", "held_waves", *Deal._fields])
 def hopper_kernel(
     x: gl.tensor,
     first_map: gl.tensor,
     second_map: gl.tensor,
     third_map: gl.tensor,
     x_stride: gl.tensor,
-    x_rows: gl.tensor,
+    plane_rows: gl.tensor,
     sources: gl.tensor,
     x_row_scales: gl.tensor,
     w: gl.tensor,
@@ -216,7 +216,7 @@ def hopper_kernel(
         x=x,
         x_maps=maps,
         x_stride=x_stride,
-        x_rows=x_rows if SPEC.gathers else m,
+        plane_rows=plane_rows,
         sources=sources if SPEC.gathers else m,
         x_row_scales=x_row_scales,
         w=w,

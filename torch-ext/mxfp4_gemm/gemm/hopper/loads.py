@@ -160,7 +160,7 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
                 _copy_weights(ring.w.index(stage * SPEC.groups + group), w, row, k, SPEC)
                 _copy_scales(ring.scales.index(stage * SPEC.groups + group), w_scales, row, k, SPEC)
             for plane in gl.static_range(SPEC.planes):
-                offset = plane * operands.x_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
+                offset = plane * operands.plane_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
                 for slab in gl.static_range(len(addresses)):
                     tile = ring.x[slab].index(stage * SPEC.planes + plane)
                     height = segment.height - layouts.slab_start(SPEC.block_m, tile.shape[0])

@@ -9,7 +9,7 @@ class Operands(NamedTuple):
     x: Any
     x_stride: Any  # in vectors of 16 bytes
     x_maps: Any  # a tensor map for each slab if TMA copies x, and otherwise none
-    x_rows: Any
+    plane_rows: Any  # from one plane of x to the next
     sources: Any  # where x is gathered, its row for each row of the product
     x_row_scales: Any  # where x's pass leaves any
     w: Any
