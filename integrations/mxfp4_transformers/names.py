@@ -1,6 +1,7 @@
 """What a model's published checkpoints call its tensors, which the package asks when it saves one."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from . import compat
@@ -34,31 +35,40 @@ class Names:
             (parts for parts in _PARTS[matrix] if {self._loaded_as(f"{layer}.0.{p}") for p in parts} == stack), []
         )
 
-    def obstacle(self, layer: str, stacks: Collection[str]) -> str | None:
+    def obstacles(self, name: str, layer: Any, stacks: Collection[str]) -> Iterator[str]:
         """Why compressed-tensors can't hold a packed layer, which has these `stacks` if it is one of experts."""
         if self._model.config.model_type == "gpt_oss":
-            return "others read a gpt-oss only with all its experts packed, weight-only, and nothing else"
-        if self._rebuilt:
-            return f"transformers would expect other tensors for {self._rebuilt[0]}"
-        if layer in self._transposed:
-            return f"{layer} was a Conv1D"
-        if not all(self.parts(layer, matrix) for matrix in stacks):
-            return f"transformers can't read {layer} one by one"
-        if not stacks and compat.is_converted(f"{layer}.weight", self._backwards):
-            return f"this model's checkpoints have {layer} split, joined or reordered"
-        return None
+            yield "others read a gpt-oss only with all its experts packed, weight-only, and nothing else"
+        for other in self._rebuilt:
+            yield f"transformers would expect other tensors for {other}"
+        if name in self._transposed:
+            yield f"{name} was a Conv1D"
+        if not all(self.parts(name, stack) and getattr(layer, f"{stack}_bias") is None for stack in stacks):
+            yield f"transformers can't read {name} one by one"
+        if not stacks and compat.is_converted(f"{name}.weight", self._backwards):
+            yield f"this model's checkpoints have {name} split, joined or reordered"
 
-    def aliases(self, names: Iterable[str]) -> list[str]:
+    def targets(self, names: Iterable[str]) -> list[str]:
         """transformers looks for a module by its name in the class that it builds, and vLLM by the checkpoint's."""
-        pairs = compat.renamed((f"{name}.weight" for name in names), self._backwards).items()
-        prefix = f"{self._model.base_model_prefix}."
-        is_base = self._model.base_model is self._model
-        forms = (
-            form
-            for own, stored in pairs
+        prefix, is_base = f"{self._model.base_model_prefix}.", self._model.base_model is self._model
+        forms = dict.fromkeys(
+            form.removesuffix(".weight")
+            for own, stored in compat.renamed((f"{name}.weight" for name in names), self._backwards).items()
             for form in (own, stored, prefix + own if is_base else own.removeprefix(prefix))
         )
-        return list(dict.fromkeys(form.removesuffix(".weight") for form in forms))
+        return [f"re:{re.escape(form[:-1])}" if form.endswith("*") else form for form in forms]
+
+    def float_targets(self) -> list[str]:
+        """For whatever a reader might take for a linear layer. vLLM's routers are, though transformers' are not."""
+        names = []
+        for key, tensor in (
+            *self._model.named_parameters(remove_duplicate=False),
+            *self._model._unused_tensors.items(),
+        ):
+            name, _, last = key.rpartition(".")
+            if (last, tensor.dim()) in (("weight", 2), ("down_proj", 3)):
+                names.append(name if last == "weight" else f"{name}.*")
+        return self.targets(names)
 
     def stored(self, state: dict[str, Any]) -> dict[str, Any]:
         return compat.reverted(self._model, state, self._forwards)

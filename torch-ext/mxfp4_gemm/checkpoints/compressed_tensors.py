@@ -1,4 +1,4 @@
-"""compressed-tensors' config, which llm-compressor writes. `export.py` writes one too."""
+"""compressed-tensors' config, which llm-compressor writes. `models/export.py` writes one too."""
 
 import re
 

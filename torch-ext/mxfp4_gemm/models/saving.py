@@ -10,10 +10,9 @@ from typing import Any
 from torch import nn
 
 from ..checkpoints import gpt_oss, method_of, quark
-from ..checkpoints.export import Misread
 from ..checkpoints.folder import replacing
 from ..checkpoints.tensors import Tensors
-from . import matrices, record
+from . import export, record
 
 _OWN_KEYS = "mxfp4_transformers.from_pretrained opens it, and other readers may refuse it"
 
@@ -32,15 +31,14 @@ def _contents(model: Any, state: Tensors | None, published: bool) -> tuple[Tenso
         for layer in layers.values():
             hooks.enter_context(layer.register_state_dict_post_hook(_to_host))
         state = dict(model.state_dict() if state is None else state)
-    is_quarks = own and method_of(own) == quark.METHOD
-    config = own if is_quarks else record.describe(model.config, layers) | model._unused_entries
-    names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
-    if published and names and method_of(config) != gpt_oss.METHOD:
-        try:
-            return matrices.compressed(model, layers, state, names(model))
-        except Misread as reason:
+    config = own if own and method_of(own) == quark.METHOD else record.describe(model.config, layers)
+    find_names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
+    if published and find_names and method_of(config) != gpt_oss.METHOD:
+        if reason := next(export.obstacles(model, layers, names := find_names(model)), None):
             warnings.warn(f"this save is not in compressed-tensors' format, as {reason}. {_OWN_KEYS}", stacklevel=3)
-    return model._unused_tensors | state, config
+        else:
+            state, config = export.compressed(model, layers, state, names)
+    return model._unused_tensors | state, config if config is own else config | model._unused_entries
 
 
 def _forget_quantization(config: Any) -> None:
