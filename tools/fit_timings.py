@@ -110,7 +110,7 @@ class _Trial(NamedTuple):
 
     @property
     def kernel(self) -> tuple[int, Config]:
-        """How the work is dealt is not compiled in."""
+        """How the work is partitioned is not compiled in."""
         return self.drawn.m, self.config._replace(splits=1, held_waves=0)
 
 

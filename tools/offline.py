@@ -29,16 +29,16 @@ def target_named(arch: str) -> Target:
 
 @contextlib.contextmanager
 def pretend(
-    target: Target, run: Callable[[Launch, Tensors], Any], library: Callable[..., Any] = lambda x, w, sums: None
+    target: Target, run: Callable[[Launch, Tensors], Any], vendor_gemm: Callable[..., Any] = lambda x, w, sums: None
 ) -> Iterator[None]:
     """Inside, a public call on CPU tensors is planned for `target`, and `run` gets each launch instead of a GPU.
 
-    `library` gets the operands of each 16-bit product that the vendor's library would compute.
+    `vendor_gemm` gets the operands of each 16-bit product that the vendor's GEMM would compute.
     """
     with (
         mock.patch.object(backends, "target_for", lambda device: target),
         mock.patch.object(launch, "start", run),
-        mock.patch.object(compat, "mm_in_fp32", library),
+        mock.patch.object(compat, "mm_in_fp32", vendor_gemm),
     ):
         routine.forget()
         try:

@@ -42,7 +42,7 @@ def distinct_on_hopper(problem: Problem, target: Target) -> list[hopper.Config]:
     distinct: dict[object, hopper.Config] = {}
     for config in sorted(options, key=lambda config: heuristic.estimate(config, options[config], problem, target)):
         grid = grid_of(config, problem, target, cdiv(problem.m, config.block_m))
-        distinct.setdefault((config._replace(splits=1, held_waves=0), grid.deal), config)
+        distinct.setdefault((config._replace(splits=1, held_waves=0), grid.partition), config)
     return list(distinct.values())
 
 

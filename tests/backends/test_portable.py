@@ -1,4 +1,4 @@
-"""The portable backend: its tiles on each chip, and its route through the vendor's library."""
+"""The portable backend: its tiles on each chip, and its route through the vendor's GEMM."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ import hopper_sass
 import offline
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
-from mxfp4_gemm.backends.portable import Config, default_config, library, why_illegal
+from mxfp4_gemm.backends.portable import Config, default_config, vendor_gemm, why_illegal
 from mxfp4_gemm.backends.portable.chips import chip_of
 from mxfp4_gemm.spec.plan import Matmul
 
@@ -76,7 +76,7 @@ def test_every_config_of_a_version_1_table_is_still_legal(arch):
 @pytest.mark.parametrize(
     "arch, m, taken", [("sm_80", 384, False), ("sm_80", 385, True), ("sm_89", 2048, False), ("gfx942", 4096, False)]
 )
-def test_the_heuristic_takes_the_library_for_many_rows(arch, m, taken):
+def test_the_heuristic_takes_the_vendor_gemm_for_many_rows(arch, m, taken):
     problem = tuning.example("weight_only", "plain", m, 4096, 4096)
     assert default_config(problem, offline.target_named(arch)).library == taken
 
@@ -89,14 +89,14 @@ def test_the_heuristic_takes_the_library_for_many_rows(arch, m, taken):
         ({}, "sm_75", "no fp32 result"),
     ],
 )
-def test_where_the_library_is_illegal(changes, arch, reason):
-    problem = dataclasses.replace(tuning.example("weight_only", "woven", 4096, 4096, 4096), **changes)
+def test_where_the_vendor_gemm_is_illegal(changes, arch, reason):
+    problem = dataclasses.replace(tuning.example("weight_only", "tiled128", 4096, 4096, 4096), **changes)
     assert reason in why_illegal(LIBRARY, problem, offline.target_named(arch))
     assert not default_config(problem, offline.target_named(arch)).library
 
 
 def test_a_large_weight_is_expanded_a_panel_at_a_time():
-    plan = plan_of(tuning.example("weight_only", "woven", 4096, 128256, 8192), A100)
+    plan = plan_of(tuning.example("weight_only", "tiled128", 4096, 128256, 8192), A100)
     assert sum(isinstance(step, Matmul) for step in plan.launches) == 32
     assert sum(buffer.nbytes for buffer in plan.buffers) <= 128 << 20
 
@@ -110,11 +110,11 @@ def test_every_tile(portable, m, dtype):
 
 @pytest.fixture
 def in_panels(portable, force_config, monkeypatch):
-    """Forces the library's route for some operands, in two panels of which the second overhangs the weights."""
+    """Forces the vendor's GEMM for some operands, in two panels of which the second overhangs the weights."""
 
     def force(mode, layout, dtype=torch.bfloat16):
         (m, n, k), listed = (37, 1104, 1344), "plain" if layout == "prepared" else layout
-        monkeypatch.setattr(library, "_most_tiles", lambda problem: 5)
+        monkeypatch.setattr(vendor_gemm, "_most_tiles", lambda problem: 5)
         force_config(backends.target_for(CUDA), mode, listed, m, n, k, LIBRARY)
         return calls.operands(m, n, k, dtype)
 
@@ -122,7 +122,7 @@ def in_panels(portable, force_config, monkeypatch):
 
 
 @pytest.mark.parametrize("mode, layout", [*calls.FORMS, ("w4a8", "prepared")])
-def test_odd_shapes_through_the_library_with_each_product_and_layout(portable, in_panels, launches, mode, layout):
+def test_odd_shapes_through_the_vendor_gemm_with_each_product_and_layout(portable, in_panels, launches, mode, layout):
     x, data, scales = in_panels(mode, layout)
     x[7, 45], scales[3, 2] = float("nan"), 255
     calls.check(portable, mode, layout, x, data, scales, place=calls.inset)
@@ -131,7 +131,7 @@ def test_odd_shapes_through_the_library_with_each_product_and_layout(portable, i
 
 @pytest.mark.parametrize("dtype", calls.HALVES, ids=str)
 @pytest.mark.parametrize("place", [calls.misaligned, calls.column_major])
-def test_the_library_in_a_graph_with_a_bias_and_an_activation(portable, in_panels, dtype, place):
+def test_the_vendor_gemm_in_a_graph_with_a_bias_and_an_activation(portable, in_panels, dtype, place):
     x, data, scales = in_panels("weight_only", "prepared", dtype)
     bias = torch.linspace(-100, 100, len(data))
     rows, weight = place(portable.put(torch.zeros_like(x))), mxfp4_gemm.prepare_weight(*portable.put(data, scales))
@@ -144,7 +144,7 @@ def test_the_library_in_a_graph_with_a_bias_and_an_activation(portable, in_panel
     oracle.assert_close(y, *oracle.finish(*oracle.product(x, data, scales, False), bias, "silu"))
 
 
-def test_the_library_under_autocast_and_autograd(portable, in_panels):
+def test_the_vendor_gemm_under_autocast_and_autograd(portable, in_panels):
     x, data, scales = in_panels("weight_only", "prepared")
     rows, weight = portable.put(x).requires_grad_(), mxfp4_gemm.prepare_weight(*portable.put(data, scales))
     with torch.autocast("cuda", torch.float16):

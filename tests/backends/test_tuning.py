@@ -244,7 +244,7 @@ def test_an_entry_overrides_the_shipped_one_for_its_own_shapes_only(path, monkey
 @needs_triton
 @pytest.mark.parametrize("arch, applies", [("sm_80", True), ("sm_89", False)])
 def test_an_entry_serves_one_architecture(path, monkeypatch, arch, applies):
-    problem = tuning.example("weight_only", "woven", 16, 4096, 4096)
+    problem = tuning.example("weight_only", "tiled128", 16, 4096, 4096)
     monkeypatch.setenv(tuning.VARIABLE, str(path))
     plan = plan_of(problem, backends.target_of(arch, 108))
     assert (plan.launches[0].grid == (128, 4, 1)) == applies

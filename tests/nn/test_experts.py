@@ -57,7 +57,7 @@ def test_fp16_does_not_overflow_on_the_way(run):
 
 
 def test_odd_scales_with_fp16(run):
-    """Such weights don't fit fp16, so x is gathered from two planes."""
+    """Such weights don't fit fp16, so x is gathered from two terms."""
     arguments = layer()
     arguments["gate_up"][1][:, :, 1] = arguments["down"][1][:, :, 1] = 3
     layers.agrees(run, arguments, *routed(arguments, 50, 3, torch.float16))

@@ -68,7 +68,7 @@ def test_from_each_layout_in_chunks(layout, monkeypatch):
     monkeypatch.setattr(backward, "_CHUNK", 96 * N)
     data, scales = random_weight(N, K)
     weight, incoming = mx.prepare_weight(data, scales), torch.randn(M, N).bfloat16()
-    gradient = mx._ops.ops.matmul_input_gradient(incoming, weight._data, weight._scales, list(weight._info))
+    gradient = mx._ops.ops.matmul_input_gradient(incoming, weight._data, weight._scales, list(weight._kind))
     oracle.assert_close(gradient, *expected_gradients(torch.empty(M, K), data, scales, None, incoming)[0])
 
 

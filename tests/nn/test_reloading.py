@@ -162,7 +162,7 @@ def as_if_captured(model):
 
 
 @LOADERS
-@pytest.mark.parametrize("layout", ["tiled", "woven"], indirect=True)
+@pytest.mark.parametrize("layout", ["tiled", "tiled128"], indirect=True)
 @pytest.mark.parametrize("kind", ["linear", "experts"])
 def test_a_captured_layer_takes_only_weights_for_its_kernels(layout, load, kind):
     if kind == "linear":

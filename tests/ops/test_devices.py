@@ -14,7 +14,7 @@ from mxfp4_gemm._ops import add_op_namespace_prefix, ops
 X, W, S = calls.operands(4, 32, 64)
 A, A_SCALES = oracle.quantize(X)
 WEIGHT = mx.prepare_weight(W, S)
-Y, BIAS, FACTS = torch.full((4, 32), 7.0), torch.ones(32), list(WEIGHT._info)
+Y, BIAS, KIND = torch.full((4, 32), 7.0), torch.ones(32), list(WEIGHT._kind)
 PACKED = {"x": A, "x_scales": A_SCALES, "w": W, "w_scales": S}
 PREPARED = {"x": X, "weight": W, "the weight's scales": S, "bias": BIAS, "rotation": torch.eye(32)}
 EXPERTS = {
@@ -26,7 +26,7 @@ EXPERTS = {
 }
 BATCH = {"x": X[None], "w": W[None], "w_scales": S[None], "y_scale": torch.ones(1)}
 PARTIALS = {"partials": torch.ones(2, 4, 32), "bias": BIAS}
-PRODUCT = FACTS, X.dtype, "False", "even", None, False
+PRODUCT = KIND, X.dtype, "False", "even", None, False
 # Each op's tensors, by the names that their public function has for them, and then its other arguments.
 WRITING = {
     "batched_gemm": ({"y": Y[None]} | BATCH, X.dtype, [], False, "True"),
@@ -38,7 +38,7 @@ WRITING = {
 OPS = {
     "dequantize": ({"data": W, "scales": S}, X.dtype),
     "e8m0_shuffle": ({"scales": S},),
-    "matmul_input_gradient": ({"gradient": Y, "weight": W, "the weight's scales": S}, FACTS),
+    "matmul_input_gradient": ({"gradient": Y, "weight": W, "the weight's scales": S}, KIND),
     "missing_gradient": ({"gradient": Y},),
     "quantize": ({"x": X}, "even", False),
     "shuffle_weight": ({"data": W},),

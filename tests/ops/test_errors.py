@@ -104,7 +104,7 @@ def test_a_dtensor_is_named(distribute):
         ("x", lambda: mx.matmul(distribute(X), WEIGHT)),
         ("bias", lambda: mx.matmul(X, WEIGHT, bias=torch.nn.Parameter(distribute(y[0])))),
         ("out", lambda: mx.matmul(X, WEIGHT, out=distribute(y))),
-        ("w", lambda: mx.matmul(X, weight.assemble(distribute(W), S, WEIGHT._info))),
+        ("w", lambda: mx.matmul(X, weight.assemble(distribute(W), S, WEIGHT._kind))),
         ("offsets", lambda: mx.grouped_matmul(X, EXPERTS, distribute(ENDS))),
         ("scales", lambda: mx.prepare_weight(W, distribute(S))),
         ("x", lambda: mx.quantize(distribute(X))),

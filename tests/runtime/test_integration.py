@@ -34,8 +34,8 @@ def test_ops_declare_what_they_do(backend):
     for name, out, *arguments in [
         ("gemm", y, x, None, data, scales, None, "a16wfp4", x.dtype, [], False, False, 1.0, 1.0),
         ("splitk_reduce", y, x[None, :, :64], None, "relu", x.dtype),
-        ("matmul", y, x, one._data, one._scales, None, None, list(one._info), *choices),
-        ("grouped_matmul", y, x, stack._data, stack._scales, None, ends, list(stack._info), *choices),
+        ("matmul", y, x, one._data, one._scales, None, None, list(one._kind), *choices),
+        ("grouped_matmul", y, x, stack._data, stack._scales, None, ends, list(stack._kind), *choices),
         ("batched_gemm", y[None], x[None], data[None], scales[None], None, x.dtype, [], False, "True"),
     ]:
         functional |= {getattr(ops, name): tuple(arguments), getattr(ops, f"{name}_out"): (out, *arguments)}

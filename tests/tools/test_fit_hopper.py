@@ -43,9 +43,9 @@ def test_known_constants_are_recovered():
     fitted = fit_costs.fit(fit_costs.samples_of(synthetic(truth, 18, 30, noise=0.002)))
     # A tile that shares an SM shows only the longer of its two times, and some costs are a sliver of any call.
     tiles = [(tile, "alone") for tile in heuristic.TILES if len(tile.stages) == 1 and tile.block_m > 16]
-    names = [*tiles, "launch", "store", "weights_per_microsecond", "exchange", "partner", "pass_element", "listing"]
+    names = [*tiles, "launch", "store", "weights_per_microsecond", "fixup", "partner", "pass_element", "listing"]
     assert {name: fitted[name] for name in names} == pytest.approx({name: truth[name] for name in names}, rel=0.04)
-    assert fitted["second_plane"] == pytest.approx(SHIPPED["second_plane"])  # no timing has fp16
+    assert fitted["second_term"] == pytest.approx(SHIPPED["second_term"])  # no timing has fp16
 
 
 def test_the_shipped_constants_predict_as_the_heuristic_does():
@@ -116,7 +116,7 @@ def time_step(tmp_path, monkeypatch):
 
     def timer(calls, x, budget_ms):
         calls[-1]()
-        return 1000 * launches[-1].arguments["SPEC"].groups.value + launches[-1].arguments["SPEC"].block_m.value
+        return 1000 * launches[-1].arguments["SPEC"].warpgroups.value + launches[-1].arguments["SPEC"].block_m.value
 
     def run(*options):
         with offline.pretend(H100, lambda step, tensors: launches.append(step)):

@@ -22,7 +22,7 @@ from calls import QUANTIZE_INPUT
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import portable, tuning
 from mxfp4_gemm.backends.portable import Config
-from mxfp4_gemm.formats.prepared import WOVEN, WeightInfo
+from mxfp4_gemm.formats.prepared import TILED_128, WeightKind
 from workload import Shape, Workload
 
 CPU = torch.device("cpu")
@@ -53,7 +53,7 @@ class StandIn:
         fault = self.faults.get(config)
         if fault == "raises":
             raise RuntimeError("out of shared memory")
-        weights = WOVEN.unpack(tensors["w"], tensors["w_scales"], WeightInfo(n=spec.n.value, k=spec.k.value))
+        weights = TILED_128.unpack(tensors["w"], tensors["w_scales"], WeightKind(n=spec.n.value, k=spec.k.value))
         product, _ = oracle.product(tensors["x"], *weights, False)
         if fault == "one element" or (fault == "when repeated" and self.ran.count(config) > 1):
             product[-1, -1] += 0.1

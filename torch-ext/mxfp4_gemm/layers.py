@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from .formats.prepared import WeightInfo
+from .formats.prepared import WeightKind
 from .nn.linear import Linear
 from .nn.packed import operand
 from .ops.matmul import matmul
@@ -35,7 +35,7 @@ class MXFP4Linear(nn.Module):
         checks.packed_pair(self.weight, self.weight_scale)
         data, scales = (part.detach().view(torch.uint8) for part in (self.weight, self.weight_scale))
         data, scales = (part if part.stride(1) == 1 else part.contiguous() for part in (data, scales))
-        weight = assemble(data, scales, WeightInfo(n=len(data), k=2 * data.shape[1]))
+        weight = assemble(data, scales, WeightKind(n=len(data), k=2 * data.shape[1]))
         return matmul(
             x,
             weight,

@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 _PRODUCTS: dict[str, Any] = {"weight-only": False, "W4A8": FP8, "W4A4": True}
 # Few rows take a low tile and a split K, and many a tall tile. N and K fill no tile.
 _ROWS, _N, _K = (3, 150), 160, 1280
-_LIBRARY_ROWS = 2049  # more than any GPU needs to multiply through its vendor's library
+_VENDOR_GEMM_ROWS = 2049  # more than any GPU needs to multiply through its vendor's GEMM
 _EXPERTS, _INNER, _TOKENS, _TOP_K = 5, 96, 19, 2
 _GATE = Gate(activation="silu", alpha=1.0, beta=0.0, limit=None)
 # Of a row's norm. Rounding to bf16 costs 0.003. A hidden value near a tie may also be quantised the other way.
@@ -66,7 +66,7 @@ def _dense_cases(device: torch.device, generator: torch.Generator) -> Iterator[C
         ):
             run = functools.partial(gemm, x.to(device), *raw)
             yield Case(f"W4A4 on {name} weights, with {m} rows", run, _product(x, weight, True))
-    x = _draw(generator, _LIBRARY_ROWS, _K)
+    x = _draw(generator, _VENDOR_GEMM_ROWS, _K)
     run = functools.partial(matmul, x.to(device), prepare_weight(*plain))
     yield Case(f"weight-only on prepared weights, with {len(x)} rows", run, _product(x, weight, False))
 

@@ -51,10 +51,10 @@ def test_split_k_with_a_bias_and_an_activation():
     ],
     ids=str,
 )
-def test_the_passes_around_the_library(force_config, monkeypatch, mode, layout, dtype):
+def test_the_passes_around_the_vendor_gemm(force_config, monkeypatch, mode, layout, dtype):
     """In two panels, of which the second overhangs the weights."""
     shape = 37, 1100, 160
-    monkeypatch.setattr(portable.library, "_most_tiles", lambda problem: 5)
+    monkeypatch.setattr(portable.vendor_gemm, "_most_tiles", lambda problem: 5)
     force_config(MI300, mode, "plain", *shape, portable.Config(16, 64, 128, 1, 4, 2, library=True))
     runs = check(mode, layout, *calls.operands(*shape, dtype), chip=mi300, place=calls.inset)
     assert kernels(runs)[-4:] == ["expand_panel", "finish_panel"] * 2

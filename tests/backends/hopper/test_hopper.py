@@ -69,13 +69,13 @@ def test_every_tile(hopper, run, launches, config, mode, layout, dtype, k):
     run(config, mode, layout, *calls.operands(m, n, k, dtype))
     ((step, compiled),) = (launch for launch in launches if launch[1].name == "hopper_kernel")
     spec = step.arguments["SPEC"]
-    assert (spec.block_m, spec.fp8, spec.quarters) == (config.block_m, "fp8" in config.route, config.route == "mma")
+    assert (spec.block_m, spec.fp8, spec.mma_sync) == (config.block_m, "fp8" in config.route, config.route == "mma")
     assert (compiled.metadata.shared + 1024) * config.resident <= 228 << 10
     assert not hopper_sass.hazards(hopper_sass.disassemble(compiled))
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
-def test_odd_shapes_under_every_deal(hopper, force_config, tile):
+def test_odd_shapes_under_every_partition(hopper, force_config, tile):
     """One kernel serves them all. x repeats after a count of rows that no tile divides."""
     mode, target = calls.mode_for(tile.route), backends.target_for(hopper.device)
     n, k, period = 3 * 64 * tile.groups - 9, 17 * tile.block_k - 32, 61
@@ -83,8 +83,8 @@ def test_odd_shapes_under_every_deal(hopper, force_config, tile):
     expected, magnitude = oracle_for(x, data, scales, calls.QUANTIZE_INPUT[mode])
     x, weight = hopper.put(x), mxfp4_gemm.prepare_weight(*hopper.put(data, scales))
     wave, kinds = target.units * len(tile.stages) // 3, set()
-    deals = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (7 * wave // 3, 2, 1)
-    for row_tiles, splits, held_waves in deals:
+    partitions = (1, 2, 0), (1, 16, 0), (11, 8, 0), (wave + 2, 1, 0), (wave + 2, 16, 0), (7 * wave // 3, 2, 1)
+    for row_tiles, splits, held_waves in partitions:
         m = row_tiles * tile.block_m - 3
         config = Config(*tile[:4], splits=splits, stages=4, resident=len(tile.stages), held_waves=held_waves)
         force_config(target, mode, "tiled", m, n, k, config)
@@ -152,12 +152,12 @@ def test_shared_tiles_on_streams_that_compete_for_the_chip(hopper, m):
 @pytest.mark.parametrize("block_m", [8, 16])
 @pytest.mark.parametrize("dtype", calls.HALVES)
 def test_odd_shapes_by_mma_with_scales_that_are_not_ordinary(run, launches, block_m, dtype):
-    """They take a second multiplication, and fp16 x a second plane."""
+    """They take a second multiplication, and fp16 x a second term."""
     x, data, scales = calls.operands(block_m - 1, 203, 2592, dtype)
     scales[:, 3], scales[5, 70] = 3, 255
     run(Config("mma", block_m, 512, splits=2), "weight_only", "prepared", x, data, scales)
     spec = launches[-1][0].arguments["SPEC"]
-    assert spec.quarters and not spec.moderate_scales and spec.planes == (2 if dtype == torch.float16 else 1)
+    assert spec.mma_sync and not spec.moderate_scales and spec.terms == (2 if dtype == torch.float16 else 1)
 
 
 @pytest.mark.parametrize("block_m, splits", [(16, 1), (96, 1), (256, 1), (256, 2)])

@@ -112,7 +112,7 @@ def _source(config: Config, problem: Problem) -> str:
 
 def _step_bytes(config: Config, problem: Problem) -> tuple[float, float]:
     """What one step of one tile loads: of x, and of the weights."""
-    x_bytes = {"packed": _MXFP4_BYTES, "fp8": 1}.get(_source(config, problem), 2 * passes.planes(problem))
+    x_bytes = {"packed": _MXFP4_BYTES, "fp8": 1}.get(_source(config, problem), 2 * passes.terms(problem))
     return config.block_m * config.block_k * x_bytes, config.block_n * config.block_k * _MXFP4_BYTES
 
 
@@ -124,7 +124,7 @@ def _single_loads(config: Config, problem: Problem) -> int:
         strides = addressing.row_stride | addressing.fold_stride | addressing.matrix_stride
         return addressing.column_stride != 1 or (operand.misalignment | strides) % 16 != 0
 
-    x_is_given = not config.two_pass and passes.planes(problem) == 1 and problem.x.quantize_to is not Format.FP8
+    x_is_given = not config.two_pass and passes.terms(problem) == 1 and problem.x.quantize_to is not Format.FP8
     x_rows = (
         config.block_m // (2 if problem.x.given is Format.MXFP4 else 1) * (x_is_given and scattered(problem.x.values))
     )
@@ -178,7 +178,7 @@ def _cycles(config: Config, problem: Problem, target: Target) -> float:
     elif source == "fp8":
         arithmetic *= 2
     elif source == "floats":
-        arithmetic = 4 * passes.planes(problem) * arithmetic + config.block_n * _DECODE_CYCLES
+        arithmetic = 4 * passes.terms(problem) * arithmetic + config.block_n * _DECODE_CYCLES
     loads = sum(_step_bytes(config, problem)) / _BYTES_PER_CYCLE
     longer, shorter = sorted((loads, arithmetic * config.block_k), reverse=True)
     # Loads and arithmetic overlap, but never entirely.
@@ -233,7 +233,7 @@ def follow_hints(config: Config, problem: Problem, target: Target) -> Config:
 def _prepare_x(problem: Problem, target: Target, config: Config) -> tuple[Plan, Input]:
     """The launch that comes before the main one, if any, and x as the main loop reads it."""
     m, k, x = problem.m, problem.k, problem.x
-    if passes.planes(problem) == 2:
+    if passes.terms(problem) == 2:
         return passes.stage(problem, target, BLOCK), Input(values=dense("staged", torch.bfloat16, 2 * m, k))
     if x.quantize_to is Format.FP8:
         staged = dense("staged", torch.float8_e4m3fn, m, k)
@@ -331,8 +331,8 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         grid = (row_tiles or height) * column_tiles, splits, 1
         if _runs_in_quadrants(config, problem, x, span):
             return Launch(kernel=quadrants_kernel, grid=grid, arguments=arguments, options=options | order.options())
-        plane_stride = problem.ungathered.m * k if passes.planes(problem) == 2 else None
-        arguments |= {"rotation": strided(rotation), "plane_stride": plane_stride}
+        term_stride = problem.ungathered.m * k if passes.terms(problem) == 2 else None
+        arguments |= {"rotation": strided(rotation), "term_stride": term_stride}
         return Launch(kernel=cdna4_kernel, grid=grid, arguments=arguments, options=options)
 
     return chain(first, listing, passes.split_k(problem, target, span, main))

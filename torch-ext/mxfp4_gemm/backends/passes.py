@@ -29,9 +29,9 @@ _SMALL_ROTATED_TILE = 2048  # 64 runs of 32: with fewer, warps would repeat each
 _SMALL_SUM_TILE, _LARGE_SUM_TILE = 512, 2048
 _REGROUPED_COLUMNS = 128  # see `gemm.orders`
 # For W4A8's pass, which takes whole rows:
-_WIDEST_ROW, _WIDEST_SCAN, _NARROWEST_SHARE, _MOST_SHARERS, _MOST_WARPS = 32768, 8192, 4096, 8, 16
+_WIDEST_ROW, _WIDEST_SCAN, _NARROWEST_SHARE, _MOST_ROW_PROGRAMS, _MOST_WARPS = 32768, 8192, 4096, 8, 16
 _MANY_ROWS_PER_WARP, _ROTATED_PER_WARP, _FEW_ROWS_PER_WARP = 2048, 1024, 512  # columns
-_MOST_PLANE_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
+_MOST_TERM_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
 
 
 def single(kernel: Any, target: Target, programs: int | Rows, warps: int = _WARPS, **arguments: Any) -> Plan:
@@ -99,7 +99,7 @@ def quantize(target: Target, x: Input, m: Rows, k: int, shuffle: bool, data: str
     )
 
 
-def _expand(target: Target, x: Input, out: str, m: Rows, k: int, padded_k: int, planes: int, order: str | None) -> Plan:
+def _expand(target: Target, x: Input, out: str, m: Rows, k: int, padded_k: int, terms: int, order: str | None) -> Plan:
     elements, block_k = _tile(target, x, m.most, padded_k, _REGROUPED_COLUMNS, _FEW_TO_EXPAND)
     return single(
         expand_kernel,
@@ -109,12 +109,12 @@ def _expand(target: Target, x: Input, out: str, m: Rows, k: int, padded_k: int, 
         scales=strided(x.scales),
         out=Pointer(out),
         m=m,
-        plane_rows=m.most,
+        term_rows=m.most,
         K=k,
         PADDED_K=padded_k,
         SCALES=without_strides(x.scales),
         CARRY=carry(x),
-        PLANES=planes,
+        TERMS=terms,
         ORDER=order,
         BLOCK_M=elements // block_k,
         BLOCK_K=block_k,
@@ -123,40 +123,40 @@ def _expand(target: Target, x: Input, out: str, m: Rows, k: int, padded_k: int, 
 
 
 def dequantize(target: Target, data: Operand, scales: Operand, m: Rows, k: int) -> Plan:
-    return _expand(target, Input(values=data, scales=scales), "y", m, k, padded_k=k, planes=1, order=None)
+    return _expand(target, Input(values=data, scales=scales), "y", m, k, padded_k=k, terms=1, order=None)
 
 
 def staged_dtype(problem: Problem) -> torch.dtype:
     """The type that a 16-bit main loop multiplies in. Weights fit fp16 only if their scales were seen to allow it."""
-    as_it_is = problem.x.multiplied_as is Format.FLOAT and problem.weight_info.fits_fp16
+    as_it_is = problem.x.multiplied_as is Format.FLOAT and problem.weight_kind.fits_fp16
     return problem.x.values.dtype if as_it_is else torch.bfloat16
 
 
-def planes(problem: Problem) -> int:
+def terms(problem: Problem) -> int:
     """How many matrices of that type add up to x: fp16 has three more bits than bf16, unless it is quantised."""
     return 2 if problem.x.multiplied_as is Format.FLOAT and problem.x.values.dtype != staged_dtype(problem) else 1
 
 
 def _row_shares(target: Target, x: Input, m: int, columns: int) -> tuple[int, int, int, int]:
-    """For `quantize_fp8_kernel`: SHARERS, SCAN, BLOCK_K and the warps. While SMs are idle, several share a row."""
+    """For `quantize_fp8_kernel`: ROW_PROGRAMS, SCAN, BLOCK_K and the warps. While SMs are idle, several share a row."""
     whole = min(max(next_power_of_two(columns), _LARGE_TILE if x.rotation else _REGROUPED_COLUMNS), _WIDEST_ROW)
     scan, idle = min(whole, _WIDEST_SCAN), target.units // next_power_of_two(m)
     if x.rotation:  # the same for every M, as is then the order of its sums
         return 1, scan, scan, scan // _ROTATED_PER_WARP
     if not idle:
         return 1, whole, whole, whole // _MANY_ROWS_PER_WARP
-    block_k = min(max(whole // min(next_power_of_two(idle + 1) // 2, _MOST_SHARERS), _NARROWEST_SHARE), whole)
-    return min(cdiv(columns, block_k), _MOST_SHARERS), scan, block_k, max(block_k, scan) // _FEW_ROWS_PER_WARP
+    block_k = min(max(whole // min(next_power_of_two(idle + 1) // 2, _MOST_ROW_PROGRAMS), _NARROWEST_SHARE), whole)
+    return min(cdiv(columns, block_k), _MOST_ROW_PROGRAMS), scan, block_k, max(block_k, scan) // _FEW_ROWS_PER_WARP
 
 
 def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple: int, order: str | None) -> Plan:
     """W4A8's x in "staged", with K padded with zeros to a multiple, and each row's scale in "x_row_scales"."""
     m, x, padded_k = problem.rows, problem.x, round_up(problem.k, multiple)
-    sharers, scan, block_k, warps = _row_shares(target, x, m.most, padded_k)
+    row_programs, scan, block_k, warps = _row_shares(target, x, m.most, padded_k)
     plan = single(
         quantize_fp8_kernel,
         target,
-        programs=m * sharers,
+        programs=m * row_programs,
         warps=min(max(warps, _WARPS), _MOST_WARPS),
         x=strided(x.values),
         out=Pointer("staged"),
@@ -165,7 +165,7 @@ def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple:
         K=problem.k,
         PADDED_K=padded_k,
         ORDER=order,
-        SHARERS=sharers,
+        ROW_PROGRAMS=row_programs,
         SCAN=scan,
         BLOCK_K=block_k,
         **rotation_arguments(x),
@@ -175,13 +175,13 @@ def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple:
 
 
 def stage(problem: Problem, target: Target, multiple: int, order: str | None = None) -> Plan:
-    """x as a 16-bit main loop multiplies it, in "staged": (planes, M, K), with K padded with zeros to a multiple.
+    """x as a 16-bit main loop multiplies it, in "staged": (terms, M, K), with K padded with zeros to a multiple.
 
-    The planes lie as far apart as they do for the largest M of the size class.
+    The terms lie as far apart as they do for the largest M of the size class.
     """
     if problem.x.quantize_to is Format.FP8:
         return quantize_fp8(problem, target, torch.bfloat16, multiple, order)
-    count, padded_k = planes(problem), round_up(problem.k, multiple)
+    count, padded_k = terms(problem), round_up(problem.k, multiple)
     plan = _expand(target, problem.x, "staged", problem.rows, problem.k, padded_k, count, order)
     staged = Buffer(name="staged", shape=(count, problem.m, padded_k), dtype=staged_dtype(problem))
     return plan._replace(buffers=(staged,))
@@ -193,8 +193,8 @@ def rows_in(elements: int, k: int) -> int:
 
 
 def staged_row_limit(problem: Problem) -> int | None:
-    """Two planes are twice x's size. Taking a large x in chunks keeps that scratch inside its bound."""
-    return rows_in(_MOST_PLANE_ELEMENTS, problem.k) if planes(problem) > 1 else None
+    """Two terms are twice x's size. Taking a large x in chunks keeps that scratch inside its bound."""
+    return rows_in(_MOST_TERM_ELEMENTS, problem.k) if terms(problem) > 1 else None
 
 
 def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def plan(problem: Problem, target: Target) -> Plan:
         K=problem.n,
         W=problem.w.addressing,
         W_SCALES=problem.w_scales.addressing,
-        MODERATE_SCALES=bool(problem.weight_info.moderate_scales),
+        MODERATE_SCALES=bool(problem.weight_kind.moderate_scales),
         BLOCK_M=_BLOCK_M,
         BLOCK_N=_BLOCK_N,
         BLOCK_K=_BLOCK_K,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats.mxfp4 import BLOCK
-from ..formats.prepared import BY_NAME, LAYOUTS, PLAIN, SHUFFLED, TILED, Layout, WeightInfo
+from ..formats.prepared import BY_NAME, LAYOUTS, PLAIN, SHUFFLED, TILED, Layout, WeightKind
 from ..formats.shuffled import check_fits
 from ..formats.sizes import cdiv, next_power_of_two, size_class
 from ..spec.plan import Target
@@ -98,7 +98,7 @@ def example(mode: str, layout_name: str, m: int, n: int, k: int, experts: int = 
         w=dense("w", torch.uint8, *data_shape, layout.name),
         w_scales=dense("w_scales", torch.uint8, *scales_shape, layout.name),
         epilogue=Epilogue(y=dense("y", torch.bfloat16, m, n)),
-        weight_info=WeightInfo(layout=LAYOUTS.index(layout), n=n, k=k)._replace(**layout.when_ordinary),
+        weight_kind=WeightKind(layout=LAYOUTS.index(layout), n=n, k=k)._replace(**layout.when_ordinary),
         stack=Stack(matrices=experts, offsets=dense("offsets", torch.int32, 1, experts)) if experts else None,
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .info import WeightInfo
+from .kind import WeightKind
 from .mxfp4 import BLOCK, BLOCK_BYTES, UNIT_SCALE, Pair
 from .sizes import cdiv, round_up
 
@@ -83,10 +83,10 @@ def _pack_rows(data: torch.Tensor, scales: torch.Tensor) -> Pair:
     return shuffle_data(data).view(data_shape), pack_scales(scales)
 
 
-def pack(pieces: list[Pair], info: WeightInfo) -> tuple[list[Pair], WeightInfo]:
-    return [_pack_rows(*piece) for piece in pieces], info
+def pack(pieces: list[Pair], kind: WeightKind) -> tuple[list[Pair], WeightKind]:
+    return [_pack_rows(*piece) for piece in pieces], kind
 
 
-def unpack(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Pair:
-    n, k = info.n, info.k
+def unpack(data: torch.Tensor, scales: torch.Tensor, kind: WeightKind) -> Pair:
+    n, k = kind.n, kind.k
     return unshuffle_data(data, n, k // 2), unshuffle_scales(scales, n, k // BLOCK).contiguous()

@@ -31,7 +31,7 @@ def data_offsets(rows: tl.tensor, columns: tl.tensor, ADDRESSING: tl.constexpr) 
     if ADDRESSING.layout == "shuffled":
         place = columns // 16 * 256 + rows % 16 * 16 + columns % 16
         return rows // 16 * ADDRESSING.row_stride + within_group(place, ADDRESSING.column_stride, ADDRESSING)
-    elif ADDRESSING.layout == "tiled" or ADDRESSING.layout == "woven":
+    elif ADDRESSING.layout == "tiled" or ADDRESSING.layout == "tiled128":
         return rows // 64 * ADDRESSING.row_stride + columns // 64 * 4096 + rows % 64 * 64 + columns % 64
     else:
         return rows * ADDRESSING.row_stride + columns * ADDRESSING.column_stride
@@ -45,7 +45,7 @@ def strided_scale_offsets(
     if ADDRESSING.layout == "shuffled":
         place = blocks // 8 * 256 + blocks % 4 * 64 + blocks % 8 // 4 * 2 + (rows % 16 * 4 + rows % 32 // 16)
         return rows // 32 * row_stride + within_group(place, column_stride, ADDRESSING)
-    elif ADDRESSING.layout == "tiled" or ADDRESSING.layout == "woven":
+    elif ADDRESSING.layout == "tiled" or ADDRESSING.layout == "tiled128":
         return rows // 64 * row_stride + blocks // 4 * 256 + rows % 64 * 4 + blocks % 4
     else:
         return rows * row_stride + blocks * column_stride
@@ -63,8 +63,8 @@ def row_scale_offsets(rows: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def library_scale_offsets(rows: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
-    """Their library scales come before those."""
+def cublas_scale_offsets(rows: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
+    """Their cuBLAS scales come before those."""
     return row_scale_offsets(rows, ADDRESSING) - 64
 
 

@@ -14,20 +14,20 @@ from .orders import in_order
 from .rotate import load_rotated
 
 
-@triton.jit(do_not_specialize=["m", "plane_rows"])
+@triton.jit(do_not_specialize=["m", "term_rows"])
 def expand_kernel(
     x: tl.tuple,
     scales: tl.tuple,
     rotation: tl.tuple,
     out: tl.tensor,
     m: tl.tensor,
-    plane_rows: tl.tensor,
+    term_rows: tl.tensor,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     SCALES: tl.constexpr,
     CARRY: tl.constexpr,
     SIDE: tl.constexpr,
-    PLANES: tl.constexpr,
+    TERMS: tl.constexpr,
     ORDER: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -53,11 +53,11 @@ def expand_kernel(
             scale = block_scale(by_block, CARRY)
             values = round_trip(by_block, scale, scale).reshape(BLOCK_M, BLOCK_K)
 
-    if PLANES == 1:
+    if TERMS == 1:
         values = values.to(out.dtype.element_ty)
     values = in_order(values, ORDER)
     inside = (rows < m) & (columns < PADDED_K)
-    if PLANES == 2:
+    if TERMS == 2:
         values, remainder = split_half(values)
-        tl.store(out + (rows + plane_rows) * PADDED_K + columns, remainder, mask=inside)
+        tl.store(out + (rows + term_rows) * PADDED_K + columns, remainder, mask=inside)
     tl.store(out + rows * PADDED_K + columns, values, mask=inside)

@@ -44,13 +44,13 @@ def quantize_fp8_kernel(
     PADDED_K: tl.constexpr,
     SIDE: tl.constexpr,
     ORDER: tl.constexpr,
-    SHARERS: tl.constexpr,
+    ROW_PROGRAMS: tl.constexpr,
     SCAN: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """SHARERS programs take a row. Each reads all of it, SCAN columns at a time, and then writes its own tiles."""
-    row, first = tl.program_id(0) // SHARERS, (tl.program_id(0) % SHARERS).to(tl.int64) * BLOCK_K
+    """ROW_PROGRAMS programs take a row. Each reads all of it, SCAN columns at a time, and then writes its own tiles."""
+    row, first = tl.program_id(0) // ROW_PROGRAMS, (tl.program_id(0) % ROW_PROGRAMS).to(tl.int64) * BLOCK_K
     begin_pass(DEPENDENT)
     if row >= m:
         return
@@ -67,7 +67,7 @@ def quantize_fp8_kernel(
     folded = tl.minimum(scale, _MOST_FOLDED_SCALE) if out.dtype.element_ty == tl.bfloat16 else UNIT_SCALE
     left = tl.where(top < FP32_INFINITY, scale - folded + UNIT_SCALE, NAN_SCALE)
     tl.store(row_scales + row, left.to(tl.uint8), mask=first == 0)
-    for offset in range(0, PADDED_K, SHARERS * BLOCK_K):
+    for offset in range(0, PADDED_K, ROW_PROGRAMS * BLOCK_K):
         begin = first + offset
         if offset > 0:
             values = load_row(x, rotation, row, begin, K, BLOCK_K, SIDE)

@@ -100,7 +100,7 @@ def warmup(
     if layers and matmul_options and not prepared:
         raise TypeError(f"{', '.join(matmul_options)} is for weights; expected only top_k and expert_map with layers")
 
-    kinds = {(weight.device, weight.shape, weight._info): weight for weight in prepared}.values()
+    kinds = {(weight.device, weight.shape, weight._kind): weight for weight in prepared}.values()
 
     def call_each() -> None:
         for weight in kinds:

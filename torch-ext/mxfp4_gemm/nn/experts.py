@@ -136,8 +136,8 @@ class Experts(PackedModule):
         gate_up, down = self._slots
         options = Options(
             dtype=dtype if out is None else out.dtype,
-            facts=self._infos[gate_up.data],
-            down_facts=self._infos[down.data],
+            kind=self._kinds[gate_up.data],
+            down_kind=self._kinds[down.data],
             quantize_input=self.quantize_input,
             rounding=self.input_rounding,
             batch_invariant=self.batch_invariant,

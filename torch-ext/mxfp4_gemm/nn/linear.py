@@ -173,7 +173,7 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, `get` would evaluate it
         tensors = {"x": x, "w": held[data], "w_scales": held[scales], "bias": bias, "rotation": held[ROTATION]}
         options = Options(
-            dtype=dtype, facts=self._infos[data], quantize_input=self.quantize_input, rounding=self.input_rounding
+            dtype=dtype, kind=self._kinds[data], quantize_input=self.quantize_input, rounding=self.input_rounding
         )
         return MATMUL(options, tensors)
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from .. import backends
 from ..formats.mxfp4 import BLOCK_BYTES, Pair
-from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
+from ..formats.prepared import LAYOUTS, PLAIN, WeightKind
 from ..ops.weight import Weight, assemble, prepare_weight
 from ..runtime import graphs
 from ..spec import checks
@@ -60,7 +60,7 @@ def lay_out(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     """Takes over plain uint8 tensors, and copies them only where their device wants another layout."""
     if not data.is_meta and data.device == scales.device and backends.layout_for(data.device) is not PLAIN:
         return prepare_weight(data, scales)
-    return assemble(data.contiguous(), scales.contiguous(), WeightInfo(n=data.shape[-2], k=2 * data.shape[-1]))
+    return assemble(data.contiguous(), scales.contiguous(), WeightKind(n=data.shape[-2], k=2 * data.shape[-1]))
 
 
 class Contents(NamedTuple):
@@ -87,7 +87,7 @@ class PackedModule(nn.Module):
     def __init__(self, quantize_input: bool | str, input_rounding: str) -> None:
         nn.Module.__init__(self)  # not super(): Linear's other base would allocate a float weight
         self.quantize_input, self.input_rounding = checks.product(quantize_input, input_rounding), input_rounding
-        self._infos: dict[str, WeightInfo] = {}
+        self._kinds: dict[str, WeightKind] = {}
 
     @property
     def _product(self) -> Product:
@@ -98,15 +98,15 @@ class PackedModule(nn.Module):
         """The same for layers that share their kernels. A graph follows new weights only if this stays."""
         settings = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str)}
         tensors = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*self.buffers(), *self.parameters())]
-        return type(self), *settings.items(), *self._infos.values(), *tensors
+        return type(self), *settings.items(), *self._kinds.values(), *tensors
 
     def _weight(self, slot: Slot) -> Weight:
         buffers: dict[str, Any] = self._buffers
-        return assemble(buffers[slot.data], buffers[slot.scales], self._infos[slot.data])
+        return assemble(buffers[slot.data], buffers[slot.scales], self._kinds[slot.data])
 
     def _hold(self, slot: Slot, weight: Weight) -> None:
         self._buffers[slot.data], self._buffers[slot.scales] = weight._data, weight._scales
-        self._infos[slot.data] = weight._info
+        self._kinds[slot.data] = weight._kind
 
     def _hold_plain(self, slot: Slot, data: torch.Tensor, scales: torch.Tensor) -> None:
         self._hold(slot, lay_out(data, scales))
@@ -122,7 +122,7 @@ class PackedModule(nn.Module):
             return
         changes = {
             "its new weights need other kernels, as the old or the new are not ordinary": any(
-                weight._info != self._infos[slot.data] for slot, weight in new.weights.items()
+                weight._kind != self._kinds[slot.data] for slot, weight in new.weights.items()
             ),
             "assign=True gives its weights new addresses": new.assign and new.weights,
             f"its product becomes {new.product}": new.product != self._product,
@@ -145,7 +145,7 @@ class PackedModule(nn.Module):
                 self._hold(slot, weight)
             else:
                 tensors |= {slot.data: weight._data, slot.scales: weight._scales}
-                self._infos[slot.data] = weight._info
+                self._kinds[slot.data] = weight._kind
         device = self._weight(self._slots[0]).device
         for name, tensor in tensors.items():
             if tensor is None:
@@ -159,7 +159,7 @@ class PackedModule(nn.Module):
     def _plain(self, slot: Slot) -> Pair:
         """The buffers themselves where they are plain, and copies elsewhere."""
         weight = self._weight(slot)
-        return (weight._data, weight._scales) if LAYOUTS[weight._info.layout] is PLAIN else weight.unpack()
+        return (weight._data, weight._scales) if LAYOUTS[weight._kind.layout] is PLAIN else weight.unpack()
 
     def _stored(self, slot: Slot) -> dict[str, torch.Tensor]:
         data, scales = self._plain(slot)
@@ -241,7 +241,7 @@ class PackedModule(nn.Module):
             for name, slot in zip(self._rotations, self._slots, strict=False):
                 if name in given:
                     checks.tensor(prefix + name, given[name])
-                    checks.rotation(given[name], self._infos[slot.data].k, prefix + name)
+                    checks.rotation(given[name], self._kinds[slot.data].k, prefix + name)
             slots = [slot for slot in self._slots if slot.data in given or slot.scales in given]
             weights = {slot: self._incoming(slot, given, prefix, assign) for slot in slots}
             new = Contents(weights=weights, rotations=rotations, product=self._product, assign=assign)
@@ -256,11 +256,11 @@ class PackedModule(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         stored = {name: tensor for slot in self._slots for name, tensor in self._stored(slot).items()}
-        return state | {"_buffers": state["_buffers"] | stored, "_infos": {}}
+        return state | {"_buffers": state["_buffers"] | stored, "_kinds": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 1.0 stored its empty `_infos` as `_facts`.
-        super().__setstate__({name: value for name, value in state.items() if name != "_facts"} | {"_infos": {}})
+        # Version 1.0 stored its empty `_kinds` as `_facts`.
+        super().__setstate__({name: value for name, value in state.items() if name != "_facts"} | {"_kinds": {}})
         for slot in self._slots:
             self._hold(slot, self._restored(slot, self._buffers))
 

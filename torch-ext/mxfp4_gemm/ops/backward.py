@@ -22,7 +22,7 @@ def input_gradient(options: Options, gradient: Tensor, x_dtype: torch.dtype, pro
     """gradient @ W, from the tensors of a product. With offsets, each expert's rows times its own weights, in fp32."""
     wide = gradient.to(torch.bfloat16 if x_dtype == torch.bfloat16 else torch.float32)  # the weights may not fit fp16
     tensors = {"x": wide} | {key: product[key] for key in ("w", "w_scales", "offsets") if key in product}
-    return (_GROUPED if "offsets" in product else _DENSE)(Options(facts=options.facts, dtype=torch.float32), tensors)
+    return (_GROUPED if "offsets" in product else _DENSE)(Options(kind=options.kind, dtype=torch.float32), tensors)
 
 
 def by_expert(gradient: Tensor, offsets: Tensor) -> Tensor:
@@ -34,8 +34,8 @@ def by_expert(gradient: Tensor, offsets: Tensor) -> Tensor:
 def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
     gradient = tensors["x"]
     checks.dtype("gradient's dtype", gradient.dtype, checks.FLOATS)
-    checks.exact_shape("gradient", gradient, (*gradient.shape[:-1], options.facts.n))
-    return *gradient.shape[:-1], options.facts.k
+    checks.exact_shape("gradient", gradient, (*gradient.shape[:-1], options.kind.n))
+    return *gradient.shape[:-1], options.kind.k
 
 
 def _empty(options: Options, tensors: Tensors) -> Tensor:
@@ -46,13 +46,13 @@ def _empty(options: Options, tensors: Tensors) -> Tensor:
 def _by_columns(options: Options, tensors: Tensors) -> Tensor:
     """Dequantises a few columns of W at a time."""
     result, data, scales = _empty(options, tensors), tensors["w"], tensors["w_scales"]
-    if prepared.LAYOUTS[options.facts.layout] is not prepared.PLAIN:
-        data, scales = prepared.unpack(data, scales, options.facts)
+    if prepared.LAYOUTS[options.kind.layout] is not prepared.PLAIN:
+        data, scales = prepared.unpack(data, scales, options.kind)
     rows, result_rows = as_rows(tensors["x"]), as_rows(result)
-    step = round_up(cdiv(_CHUNK, max(options.facts.n, 1)), BLOCK)
-    height = cdiv(_CHUNK, max(min(step, options.facts.k), 1))
+    step = round_up(cdiv(_CHUNK, max(options.kind.n, 1)), BLOCK)
+    height = cdiv(_CHUNK, max(min(step, options.kind.k), 1))
     with torch.autocast(rows.device.type, enabled=False):
-        for start in range(0, options.facts.k, step):
+        for start in range(0, options.kind.k, step):
             stop = start + step
             columns = data[:, start // 2 : stop // 2], scales[:, start // BLOCK : stop // BLOCK]
             values = dequantize(*columns, rows.dtype)
@@ -64,11 +64,11 @@ def _by_columns(options: Options, tensors: Tensors) -> Tensor:
 def _describe(
     options: Options, m: int, x: Info, w: Info, w_scales: Info, offsets: Info, y: Info | None = None
 ) -> Problem:
-    n, k = options.facts.n, options.facts.k
+    n, k = options.kind.n, options.kind.k
     return Problem(
         m=m,
         x=Input(values=operand("x", x)),
-        **dict(problem.prepared_weight(options.facts, w, w_scales), n=k, k=n),
+        **dict(problem.prepared_weight(options.kind, w, w_scales), n=k, k=n),
         epilogue=Epilogue(y=problem.output("out", y, options.dtype, m, k)),
         stack=problem.experts(offsets, w),
         transposed=True,
@@ -76,9 +76,9 @@ def _describe(
 
 
 _NAMES, _OPERANDS = NAMES | {"x": "gradient"}, "Tensor x, Tensor w, Tensor w_scales"
-_DENSE = Op("matmul_input_gradient", schema=f"({_OPERANDS}, SymInt[] facts) -> Tensor", run=_by_columns, fake=_empty)
+_DENSE = Op("matmul_input_gradient", schema=f"({_OPERANDS}, SymInt[] kind) -> Tensor", run=_by_columns, fake=_empty)
 _GROUPED = Op.of(
     "grouped_matmul_input_gradient",
-    f"({_OPERANDS}, Tensor offsets, SymInt[] facts, ScalarType dtype) -> Tensor",
+    f"({_OPERANDS}, Tensor offsets, SymInt[] kind, ScalarType dtype) -> Tensor",
     Routine(shape=_shape, describe=_describe, by_row=("x", "y"), names=_NAMES),
 )

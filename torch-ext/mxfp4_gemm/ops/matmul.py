@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..formats.prepared import WeightInfo
+from ..formats.prepared import WeightKind
 from ..formats.sizes import rows_of
 from ..runtime.dispatch import Op
 from ..runtime.routine import Routine, as_rows
@@ -43,8 +43,8 @@ def matmul(
     tensors = _operands(x, weight, bias, out) | {"rotation": rotation}
     checks.optional_tensor("rotation", rotation)
     if bias is not None and x.dim() != 2 and rows_of(bias.shape) != 1:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({weight._info.n},), as x is not a matrix")
-    options = _options(weight._info, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({weight._kind.n},), as x is not a matrix")
+    options = _options(weight._kind, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
     return MATMUL(options, tensors, out)
 
 
@@ -69,8 +69,8 @@ def grouped_matmul(
     """
     checks.tensor("offsets", offsets)
     tensors = _operands(x, weight, bias, out) | {"offsets": offsets}
-    checks.rank("x", x.shape, f"(M, {weight._info.k}), with its rows sorted by expert", 2, 2)
-    options = _options(weight._info, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
+    checks.rank("x", x.shape, f"(M, {weight._kind.k}), with its rows sorted by expert", 2, 2)
+    options = _options(weight._kind, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
     return GROUPED_MATMUL(options, tensors, out)
 
 
@@ -83,7 +83,7 @@ def _operands(x: Any, weight: Any, bias: Any, out: Any) -> Tensors:
 
 
 def _options(
-    info: WeightInfo,
+    kind: WeightKind,
     x_dtype: torch.dtype,
     out: Tensor | None,
     quantize_input: bool | str,
@@ -97,7 +97,7 @@ def _options(
     if dtype is not None:
         checks.dtype("dtype", dtype, checks.FLOATS)
     return Options(
-        facts=info,
+        kind=kind,
         dtype=(dtype or x_dtype) if out is None else out.dtype,
         quantize_input=checks.product(quantize_input, input_rounding),
         rounding=input_rounding,
@@ -107,7 +107,7 @@ def _options(
 
 
 def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
-    shape, n, k = tensors["x"].shape, options.facts.n, options.facts.k
+    shape, n, k = tensors["x"].shape, options.kind.n, options.kind.k
     if not shape or shape[-1] != k:
         raise ValueError(f"x has shape {tuple(shape)}; expected (..., {k}), as the weight is {(n, k)}")
     return *shape[:-1], n
@@ -124,7 +124,7 @@ def _describe(
     rotation: Info | None = None,
     offsets: Info | None = None,
 ) -> Problem:
-    n, k = options.facts.n, options.facts.k
+    n, k = options.kind.n, options.kind.k
     if len(w.shape) != (3 if offsets else 2):
         expected = "(E, N, K). matmul takes one matrix" if offsets else "(N, K). grouped_matmul takes a stack"
         raise ValueError(f"weight has shape {(*w.shape[:-2], n, k)}; expected {expected}")
@@ -132,7 +132,7 @@ def _describe(
     return Problem(
         m=m,
         x=problem.chosen_input(x, k, rotation, options),
-        **problem.prepared_weight(options.facts, w, w_scales),
+        **problem.prepared_weight(options.kind, w, w_scales),
         epilogue=Epilogue(y=problem.output("out", y, options.dtype, m, n), bias=addend, activation=options.activation),
         stack=offsets and problem.experts(offsets, w),
         batch_invariant=options.batch_invariant,
@@ -168,7 +168,7 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
 
 def _op(name: str, last: str, by_row: tuple[str, ...]) -> Op:
     schema = (
-        f"(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, {last}, SymInt[] facts, ScalarType dtype, "
+        f"(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, {last}, SymInt[] kind, ScalarType dtype, "
         "str quantize_input, str rounding, str? activation, bool batch_invariant) -> Tensor"
     )
     op = Op.of(name, schema, Routine(shape=_shape, describe=_describe, by_row=by_row, names=NAMES))

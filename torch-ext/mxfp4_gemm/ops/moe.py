@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..formats.prepared import WeightInfo
+from ..formats.prepared import WeightKind
 from ..formats.sizes import size_class
 from ..runtime.dispatch import Op
 from ..runtime.routine import Routine, as_rows
@@ -32,8 +32,8 @@ def _gate(options: Options) -> Gate:
 
 
 def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
-    if not (shape := tensors["x"].shape) or shape[-1] != options.facts.k:
-        raise ValueError(f"x has shape {tuple(shape)}; expected (..., {options.facts.k}), the experts' hidden size")
+    if not (shape := tensors["x"].shape) or shape[-1] != options.kind.k:
+        raise ValueError(f"x has shape {tuple(shape)}; expected (..., {options.kind.k}), the experts' hidden size")
     return tuple(shape)
 
 
@@ -49,7 +49,7 @@ def _check_routing(tokens: int, ids: Info, weights: Info, expert_map: Info | Non
 
 
 def _rows_dtype(options: Options, picks: int) -> torch.dtype:
-    many = size_class(picks) * options.down_facts.n > _MOST_FP32_ELEMENTS and not options.batch_invariant
+    many = size_class(picks) * options.down_kind.n > _MOST_FP32_ELEMENTS and not options.batch_invariant
     return torch.bfloat16 if many and options.dtype == torch.bfloat16 else torch.float32
 
 
@@ -71,18 +71,18 @@ def _describe(
 ) -> ExpertLayer | None:
     _check_routing(x.shape[0], ids, weights, expert_map)
     checks.choice("activation", options.activation, GATE_ACTIVATIONS)
-    top_k, experts, hidden, inner = ids.shape[1], w.shape[0], options.facts.k, options.down_facts.k
+    top_k, experts, hidden, inner = ids.shape[1], w.shape[0], options.kind.k, options.down_kind.k
     if (picks := tokens * top_k) > _MOST_PICKS:
         raise ValueError(f"ids has shape {tuple(ids.shape)}; expected at most {_MOST_PICKS} ids in a call")
     checks.exact_shape("down", down_w, (experts, *down_w.shape[-2:]), ", a matrix for each of gate_up's")
     mapped = expert_map.shape[0] if expert_map else 0
     source = problem.chosen_input(x, hidden, None, options)
 
-    def product(info: WeightInfo, data: Info, scales: Info, source: Input, epilogue: Epilogue) -> Problem:
+    def product(kind: WeightKind, data: Info, scales: Info, source: Input, epilogue: Epilogue) -> Problem:
         return Problem(
             m=picks,
             x=source,
-            **problem.prepared_weight(info, data, scales),
+            **problem.prepared_weight(kind, data, scales),
             epilogue=epilogue,
             stack=Stack(
                 matrices=experts, offsets=dense("table", torch.int32, 1, experts), routed_among=max(mapped, experts)
@@ -102,8 +102,8 @@ def _describe(
         bias=problem.stacked_bias("down_bias", down_bias, experts, hidden),
     )
     layer = ExpertLayer(
-        gate_up=product(options.facts, w, w_scales, source._replace(gather=True), gated),
-        down=product(options.down_facts, down_w, down_w_scales, source._replace(values=gated.y), plain),
+        gate_up=product(options.kind, w, w_scales, source._replace(gather=True), gated),
+        down=product(options.down_kind, down_w, down_w_scales, source._replace(values=gated.y), plain),
         experts=experts,
         ids=operand("ids", ids),
         weights=operand("weights", weights),
@@ -120,7 +120,7 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
     picks, offsets = routing.route(saved["ids"], saved["expert_map"], len(saved["w"]))
     live = (torch.arange(picks.shape[0], device=x.device) < offsets[-1])[:, None]
     first = options._replace(dtype=torch.float32, activation=None)
-    second, sources = first._replace(facts=options.down_facts), picks // max(top_k, 1)
+    second, sources = first._replace(kind=options.down_kind), picks // max(top_k, 1)
     in_turn = bias if bias is None or options.interleaved else routing.alternate(bias)
     gate_up = {"w": saved["w"], "w_scales": saved["w_scales"], "bias": in_turn, "offsets": offsets}
     down = {key: saved[own] for key, own in DOWN_KEYS.items()} | {"offsets": offsets}
@@ -150,7 +150,7 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
 EXPERTS = Op.of(
     "experts",
     "(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, Tensor down_w, Tensor down_w_scales, Tensor? down_bias, "
-    "Tensor ids, Tensor weights, Tensor? expert_map, SymInt[] facts, SymInt[] down_facts, ScalarType dtype, "
+    "Tensor ids, Tensor weights, Tensor? expert_map, SymInt[] kind, SymInt[] down_kind, ScalarType dtype, "
     "bool interleaved, str activation, float alpha, float beta, float? limit, str quantize_input, "
     "str rounding, bool batch_invariant) -> Tensor",
     Routine(shape=_shape, describe=_describe, by_row=("x", "ids", "weights", "y"), names=_NAMES),

@@ -6,7 +6,7 @@ import torch
 
 from .. import backends
 from ..formats import prepared
-from ..formats.prepared import WeightInfo
+from ..formats.prepared import WeightKind
 from ..spec import checks, problem
 
 NAMES = {"w": "weight", "w_scales": "the weight's scales", "y": "out"}  # for errors, by a plan's keys
@@ -18,10 +18,10 @@ class Weight:
     It pickles in the plain layout, so a pickle opens on any device.
     """
 
-    __slots__ = ("_data", "_info", "_scales")
+    __slots__ = ("_data", "_kind", "_scales")
     _data: torch.Tensor
     _scales: torch.Tensor
-    _info: WeightInfo
+    _kind: WeightKind
 
     def __init__(self, *arguments: Any) -> None:
         raise TypeError("Weight can't be called; expected prepare_weight(data, scales)")
@@ -29,7 +29,7 @@ class Weight:
     @property
     def shape(self) -> torch.Size:
         """In elements, not bytes."""
-        return torch.Size((*self._data.shape[:-2], self._info.n, self._info.k))
+        return torch.Size((*self._data.shape[:-2], self._kind.n, self._kind.k))
 
     @property
     def device(self) -> torch.device:
@@ -44,19 +44,19 @@ class Weight:
 
     def unpack(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of the uint8 data and scales that it was made from, bit for bit."""
-        return prepared.unpack(self._data, self._scales, self._info)
+        return prepared.unpack(self._data, self._scales, self._kind)
 
     def parts(self) -> tuple[torch.Tensor, torch.Tensor, tuple[int, ...]]:
         """Its own two tensors, as they lie, and its kind: for an engine that keeps every tensor as a parameter.
 
         Only `from_parts` of this release, on such a device, reads them. Weights of one kind share their kernels.
         """
-        return self._data, self._scales, self._info
+        return self._data, self._scales, self._kind
 
     @staticmethod
     def from_parts(data: torch.Tensor, scales: torch.Tensor, kind: tuple[int, ...]) -> "Weight":
         """A Weight over what `parts` gave, or over copies of that. It copies nothing, and torch.compile traces it."""
-        if not isinstance(kind, WeightInfo):
+        if not isinstance(kind, WeightKind):
             raise TypeError(f"kind is {kind!r}; expected the last of a Weight's parts()")
         for name, tensor in ("data", data), ("scales", scales):
             checks.tensor(name, tensor)
@@ -92,12 +92,12 @@ def prepare_weight(data: torch.Tensor, scales: torch.Tensor) -> Weight:
     return assemble(*prepared.pack(data.detach().view(torch.uint8), scales.detach().view(torch.uint8), layout))
 
 
-def assemble(data: torch.Tensor, scales: torch.Tensor, info: WeightInfo) -> Weight:
+def assemble(data: torch.Tensor, scales: torch.Tensor, kind: WeightKind) -> Weight:
     """A Weight over tensors that already lie as `info` says. It copies nothing, and torch.compile can trace it."""
     weight = object.__new__(Weight)
     object.__setattr__(weight, "_data", data)
     object.__setattr__(weight, "_scales", scales)
-    object.__setattr__(weight, "_info", info)
+    object.__setattr__(weight, "_kind", kind)
     return weight
 
 

@@ -89,7 +89,7 @@ def scaled_mm(
 
 
 def mm_in_fp32(x: torch.Tensor, w: torch.Tensor, sums: torch.Tensor) -> None:
-    """For a 16-bit result, torch would let the library round its partial sums to 16 bits too."""
+    """For a 16-bit result, torch would let the vendor's GEMM round its partial sums to 16 bits too."""
     torch.mm(x, w.T, out_dtype=torch.float32, out=sums)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._ops import add_op_namespace_prefix
-from ..formats.prepared import WeightInfo
+from ..formats.prepared import WeightKind
 from ..spec import checks
 from ..spec.options import Options
 from ..spec.problem import Tensors
@@ -20,8 +20,8 @@ Tensor = torch.Tensor
 _PLAIN = (Tensor, torch.nn.Parameter)
 # A schema has no tuples and no unions. So these options go to it by the first function, and come back by the second.
 _CONVERTED: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "facts": (list, WeightInfo._make),
-    "down_facts": (list, WeightInfo._make),
+    "kind": (list, WeightKind._make),
+    "down_kind": (list, WeightKind._make),
     "config": (list, tuple),
     "quantize_input": (str, lambda name: {"False": False, "True": True}.get(name, name)),
 }

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats.prepared import WeightInfo
+from ..formats.prepared import WeightKind
 
 
 class Options(NamedTuple):
@@ -13,12 +13,12 @@ class Options(NamedTuple):
     dtype: torch.dtype = torch.uint8  # of the result
     activation: str | None = None
     # Prepared weights:
-    facts: WeightInfo = WeightInfo()
+    kind: WeightKind = WeightKind()
     quantize_input: bool | str = False
     rounding: str = "even"  # of whatever is quantised to MXFP4
     batch_invariant: bool = False
     # A layer of experts, which has `alpha` and `beta` too:
-    down_facts: WeightInfo = WeightInfo()
+    down_kind: WeightKind = WeightKind()
     interleaved: bool = False
     limit: float | None = None
     # aiter's GEMMs:

@@ -113,7 +113,7 @@ class Launch(NamedTuple):
 
 
 class ScaledMatmul(NamedTuple):
-    """y = x @ w.T by the vendor's library, from FP8 buffers with fp32 factors: one, or one a row. These are names."""
+    """y = x @ w.T by the vendor's GEMM, from FP8 buffers with fp32 factors: one, or one a row. These are names."""
 
     x: str
     w: str
@@ -122,7 +122,7 @@ class ScaledMatmul(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """sums = x @ w[:, :columns].T by the vendor's library, from 16-bit operands into fp32. The last two are buffers."""
+    """sums = x @ w[:, :columns].T by the vendor's GEMM, from 16-bit operands into fp32. The last two are buffers."""
 
     x: Operand
     columns: int

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.prepared import LAYOUTS, PLAIN, WeightInfo
+from ..formats.prepared import LAYOUTS, PLAIN, WeightKind
 from . import checks, hints
 from .activations import Gate
 from .checks import Info
@@ -115,7 +115,7 @@ class Problem:
     w: Operand
     w_scales: Operand
     epilogue: Epilogue
-    weight_info: WeightInfo = WeightInfo()  # of a prepared weight; the default promises nothing
+    weight_kind: WeightKind = WeightKind()  # of a prepared weight; the default promises nothing
     stack: Stack | None = None
     hints: tuple[int, ...] = ()
     skip_reduce: bool = False
@@ -194,8 +194,8 @@ def chosen_input(x: Info, k: int, rotation: Info | None, options: Options) -> In
     return given._replace(rotation=Rotation(matrix=matrix, side=side, one_tile=options.batch_invariant))
 
 
-def check_parts(info: WeightInfo, data: Info | torch.Tensor, scales: Info | torch.Tensor) -> None:
-    shapes, stack = LAYOUTS[info.layout].shapes(info.n, info.k), data.shape[:-2][:1]
+def check_parts(kind: WeightKind, data: Info | torch.Tensor, scales: Info | torch.Tensor) -> None:
+    shapes, stack = LAYOUTS[kind.layout].shapes(kind.n, kind.k), data.shape[:-2][:1]
     if (data.shape, scales.shape) != ((*stack, *shapes[0]), (*stack, *shapes[1])):
         raise ValueError(
             f"the weight's data and scales have shapes {tuple(data.shape)} and {tuple(scales.shape)}; expected "
@@ -203,15 +203,15 @@ def check_parts(info: WeightInfo, data: Info | torch.Tensor, scales: Info | torc
         )
 
 
-def prepared_weight(info: WeightInfo, data: Info, scales: Info) -> dict[str, Any]:
+def prepared_weight(kind: WeightKind, data: Info, scales: Info) -> dict[str, Any]:
     """The fields of a `Problem` that a prepared weight decides. A layer's buffers come here unchecked."""
-    check_parts(info, data, scales)
+    check_parts(kind, data, scales)
     for part in data, scales:
         if part.dtype.itemsize != 1 or (part.shape[-1] > 1 and part.strides[-1] != 1):
             raise ValueError("the weight's rows are not runs of bytes. Give a layer new weights with load_state_dict")
-    layout = LAYOUTS[info.layout].name
+    layout = LAYOUTS[kind.layout].name
     w, w_scales = (operand(*pair, column_stride=1, layout=layout) for pair in (("w", data), ("w_scales", scales)))
-    return {"n": info.n, "k": info.k, "w": w, "w_scales": w_scales, "weight_info": info}
+    return {"n": kind.n, "k": kind.k, "w": w, "w_scales": w_scales, "weight_kind": kind}
 
 
 def output(name: str, out: Info | None, dtype: torch.dtype, m: int, n: int) -> Operand:

@@ -6,28 +6,28 @@ from ...formats.mxfp4 import BLOCK, BLOCK_BYTES
 from ...formats.prepared import PLAIN, TILED
 from ...formats.sizes import cdiv, next_power_of_two
 from ...formats.tiled import TILE_K, TILE_ROWS
-from ...gemm.hopper.records import Deal
-from ...gemm.hopper.segments import deal
+from ...gemm.hopper.records import Partition
+from ...gemm.hopper.segments import partition
 from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Target
 from ...spec.problem import Format, Problem
 from .. import passes, why_unlisted
-from .library import why_not_library
+from .cublas import why_not_cublas
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
-# And for each group: mma's warps add their sums there, and any warps pass each other x's row scales or gated results.
+# And for each warpgroup, whose warps pass each other mma's accumulators, x's row scales or gated results there.
 _MMA_SUM_BYTES, _ROW_SCALE_BYTES, _GATED_BYTES = 8192, 1024, 4096
-_LANE_REGISTERS = 512  # of one SM, for each of a warp group's 128 lanes
+_LANE_REGISTERS = 512  # of one SM, for each of a warpgroup's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
-_LOADER_REGISTERS, _MORE_LOADER_REGISTERS = 40, 56
-_GATHERING_REGISTERS, _TALL_TILE = 72, 160  # of a loader that holds the addresses of at least so many rows
-_SPARE_REGISTERS = 36  # that a multiplying lane needs beside its sums and its packed weights
-_AMPLE_REGISTERS = 72  # beside its sums, with which it can leave the loader more
+_PRODUCER_REGISTERS, _MORE_PRODUCER_REGISTERS = 40, 56
+_GATHERING_REGISTERS, _TALL_TILE = 72, 160  # of a producer that holds the addresses of at least so many rows
+_SPARE_REGISTERS = 36  # that a multiplying lane needs beside its accumulators and its packed weights
+_AMPLE_REGISTERS = 72  # beside its accumulators, with which it can leave the producer more
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
-_MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `exchange.py` takes
+_MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `fixup.py` takes
 _MOST_MMA_TOKENS, _MMA_STEP = 16, (4 * TILE_K, 1)
-_MOST_FP8_SLABS = 2
+_MOST_FP8_SUBTILES = 2
 _WORD_BYTES = 4
 _MOST_X_STRIDE = 2**31  # in vectors
 
@@ -44,7 +44,7 @@ class Config(NamedTuple):
     # Programs that share an SM. A launch that overlaps the one before it fills whichever SMs are free first,
     # so without a limit some would get several programs and others none.
     resident: int = 1
-    held_waves: int = 0  # whole waves that are dealt with the tiles left over, so that each has fewer programs
+    held_waves: int = 0  # whole waves that join the stream-K tiles, so that each has fewer programs
 
 
 # The routes on FP8 tensor cores, and what each needs x to be quantised to.
@@ -62,13 +62,13 @@ _CHOICES = {
 
 
 class Grid(NamedTuple):
-    """A config's programs, and how the work is dealt to them."""
+    """A config's programs, and their stream-K partition."""
 
     programs: int
     steps: int  # of a tile
     splits: int
     held_waves: int
-    deal: Deal
+    partition: Partition
 
 
 def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) -> Grid:
@@ -79,8 +79,8 @@ def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) ->
     splits = 1 if unshared else min(config.splits, steps, _MOST_SPLITS)
     programs = min(row_tiles * columns * splits, target.units * config.resident)
     held_waves = config.held_waves if splits > 1 else 0
-    work = deal.fn(row_tiles, columns, steps, programs, splits, held_waves)
-    return Grid(programs=programs, steps=steps, splits=splits, held_waves=held_waves, deal=work)
+    work = partition.fn(row_tiles, columns, steps, programs, splits, held_waves)
+    return Grid(programs=programs, steps=steps, splits=splits, held_waves=held_waves, partition=work)
 
 
 def scale_read(problem: Problem) -> str:
@@ -99,7 +99,7 @@ def takes_x_as_it_is(problem: Problem) -> bool:
     x = problem.x.values
     vectors, rest = divmod(x.addressing.row_stride * x.dtype.itemsize, VECTOR_BYTES)
     in_vectors = not (x.misalignment or rest) and x.addressing.column_stride == 1 and vectors < _MOST_X_STRIDE
-    as_given = problem.x.multiplied_as is Format.FLOAT and passes.planes(problem) == 1
+    as_given = problem.x.multiplied_as is Format.FLOAT and passes.terms(problem) == 1
     return in_vectors and as_given and problem.w.addressing.layout == TILED.name
 
 
@@ -111,7 +111,7 @@ def has_row_scales(config: Config, problem: Problem) -> bool:
 def most_stages(config: Config, problem: Problem) -> int:
     """How many fit in a program's share of shared memory."""
     block_bytes = BLOCK_BYTES + (1 if scale_read(problem) == "runs" else _WORD_BYTES)
-    x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.planes(problem)
+    x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.terms(problem)
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
     reserved = _RESERVED_BYTES + config.groups * max(
         _MMA_SUM_BYTES * (config.route == "mma"),
@@ -131,26 +131,26 @@ def fitted(config: Config, problem: Problem) -> Config:
     return config._replace(stages=min(max(config.stages, _FEWEST_STAGES), most_stages(config, problem)))
 
 
-def _sums(config: Config) -> int:
-    """The registers of a lane that hold sums. W4A4 on FP8 has a slab's run beside the totals."""
+def _accumulator_registers(config: Config) -> int:
+    """The registers of a lane that hold accumulators. W4A4 on FP8 has a subtile's run beside the totals."""
     if config.route == "mma":
         return 2 * config.block_m
-    first_slab = next_power_of_two(config.block_m + 1) // 2
-    return (config.block_m + first_slab * (config.route == "fp8")) // 2
+    first_subtile = next_power_of_two(config.block_m + 1) // 2
+    return (config.block_m + first_subtile * (config.route == "fp8")) // 2
 
 
 def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
-    """For each lane: at launch, which sets how many programs share an SM, then in a group and in the loader."""
+    """For each lane: at launch, which sets how many programs share an SM, then in a warpgroup and in the producer."""
     # A lone program asks for just over half of them, so that the passes around it still fit.
     launch = min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
     total = launch * (config.groups + 1)
-    spare = total - config.groups * (_sums(config) + _AMPLE_REGISTERS)
+    spare = total - config.groups * (_accumulator_registers(config) + _AMPLE_REGISTERS)
     if problem.x.gather and config.block_m >= _TALL_TILE and spare >= _GATHERING_REGISTERS:
-        loader = _GATHERING_REGISTERS
+        producer = _GATHERING_REGISTERS
     else:
-        loader = _MORE_LOADER_REGISTERS if spare >= _MORE_LOADER_REGISTERS else _LOADER_REGISTERS
-    group = min((total - loader) // config.groups // 8 * 8, 256)
-    return launch, group, min(total - group * config.groups, launch)
+        producer = _MORE_PRODUCER_REGISTERS if spare >= _MORE_PRODUCER_REGISTERS else _PRODUCER_REGISTERS
+    warpgroup = min((total - producer) // config.groups // 8 * 8, 256)
+    return launch, warpgroup, min(total - warpgroup * config.groups, launch)
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
@@ -160,18 +160,18 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return f"mma needs a block_m of at most {_MOST_MMA_TOKENS}, and {_MMA_STEP} as block_k and groups"
     if config.route == "mma" and problem.batch_invariant:
         return "mma sums in another order than the larger tiles"
-    if config.route == "fp8" and config.block_m.bit_count() > _MOST_FP8_SLABS:
-        return f"FP8 needs a block_m that is a sum of at most {_MOST_FP8_SLABS} powers of two"
+    if config.route == "fp8" and config.block_m.bit_count() > _MOST_FP8_SUBTILES:
+        return f"FP8 needs a block_m that is a sum of at most {_MOST_FP8_SUBTILES} powers of two"
     if (needed := FP8_ROUTES.get(config.route)) and (
-        problem.x.quantize_to is not needed or not problem.weight_info.fits_e5m2 or problem.batch_invariant
+        problem.x.quantize_to is not needed or not problem.weight_kind.fits_e5m2 or problem.batch_invariant
     ):
         return f"it needs {'W4A8' if needed is Format.FP8 else 'W4A4'} and prepared weights whose scales allow FP8"
-    if config.route == "fp8_fast" and not problem.weight_info.mixed_signs:
+    if config.route == "fp8_fast" and not problem.weight_kind.mixed_signs:
         return "the weights' signs would make its sums too small"
     if config.route == "library":
-        return why_not_library(problem)
+        return why_not_cublas(problem)
     if most_stages(fitted(config, problem), problem) < _FEWEST_STAGES:
         return "two stages do not fit in shared memory"
-    if _sums(config) + config.block_k // 16 + _SPARE_REGISTERS > registers(config, problem)[1]:
+    if _accumulator_registers(config) + config.block_k // 16 + _SPARE_REGISTERS > registers(config, problem)[1]:
         return "the tile does not fit in the registers"
     return None

@@ -1,4 +1,4 @@
-"""Hopper's heuristic: it estimates the time of each tile and each way to deal it, and takes the least.
+"""Hopper's heuristic: it estimates the time of each tile and each way to partition it, and takes the least.
 
 Times are in microseconds. The constants are a least-squares fit to 2,600 timings of six layers on an H100 80GB HBM3,
 with a cold cache and a plain kernel before each call. W4A4's two tallest tiles were timed on one of them.
@@ -73,22 +73,22 @@ _UNEVEN_ROWS = 768  # of an expert, from which routing varies too much to tell h
 _SHORT_K = 512  # which a low tile takes in one step
 
 _LONG, _L2_BYTES = 300, 25e6  # the call that lowers the clock most, and what L2 holds of x
-_LIBRARY_ROWS = 128  # the height of cuBLAS's tiles
+_CUBLAS_ROWS = 128  # the height of cuBLAS's tiles
 
-# "By size" is for each token of each group.
+# "By size" is for each token of each warpgroup.
 COSTS = SimpleNamespace(
     launch=1.96,
     store=0.00319,  # by size
     first_step=1.0,  # for 1024 of K: nothing overlaps its loads
     weights_per_microsecond=3.21e6 * 32 / 17,  # out of memory
-    second_multiply=0.3,  # for 1024 of K, in each group
-    second_plane=1 / 56,  # for 1024 of K, by size
+    second_multiply=0.3,  # for 1024 of K, in each warpgroup
+    second_term=1 / 56,  # for 1024 of K, by size
     # A busy chip lowers its clock, and more so in a long call.
     busy=0.0957,
     busy_and_long=0.101,
-    # Handing sums over: once, then for each program that hands over to the same one.
-    exchange=0.75,
-    exchange_by_size=0.00575,
+    # Handing accumulators over: once, then for each program that hands over to the same one.
+    fixup=0.75,
+    fixup_by_size=0.00575,
     partner=0.25,
     partner_by_size=0.00234,
     # Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
@@ -102,43 +102,43 @@ COSTS = SimpleNamespace(
     pass_element=9.94e-7,
     pass_row=0.121,  # for 1024 of K, where FP8 has one program for a row
     # The route through cuBLAS. All but the first are for each column of x.
-    library=10.5,
-    library_product=1.54e-9,
-    library_weight=0.44e-6,
-    library_x=0.68e-6,
-    library_last_wave=0.5e-3,  # which is seldom full
+    cublas=10.5,
+    cublas_product=1.54e-9,
+    cublas_weight=0.44e-6,
+    cublas_x=0.68e-6,
+    cublas_last_wave=0.5e-3,  # which is seldom full
 )
 
 
-def _library_time(problem: Problem, costs: SimpleNamespace) -> float:
-    m, n = round_up(problem.m, _LIBRARY_ROWS), problem.n
-    column = costs.library_product * m * n + costs.library_weight * n + costs.library_x * m + costs.library_last_wave
-    return costs.library + column * problem.k
+def _cublas_time(problem: Problem, costs: SimpleNamespace) -> float:
+    m, n = round_up(problem.m, _CUBLAS_ROWS), problem.n
+    column = costs.cublas_product * m * n + costs.cublas_weight * n + costs.cublas_x * m + costs.cublas_last_wave
+    return costs.cublas + column * problem.k
 
 
 def estimate(
     config: Config, tile: Tile | None, problem: Problem, target: Target, costs: SimpleNamespace = COSTS
 ) -> float:
     if tile is None:
-        return _library_time(problem, costs)
+        return _cublas_time(problem, costs)
     m, n, k, size = size_class(problem.m), problem.n, problem.k, tile.block_m * tile.groups
     grid = grid_of(config, problem, target, cdiv(m, tile.block_m))
-    work, thousands = grid.deal, config.block_k / 1024
-    left = work.length * work.sharers + work.longer  # steps after the waves
-    resident, sharing = cdiv(grid.programs, target.units), cdiv(work.sharers, target.units)
-    extra = (passes.planes(problem) - 1) * size * costs.second_plane
-    if tile.route not in FP8_ROUTES and not problem.weight_info.moderate_scales:
+    work, thousands = grid.partition, config.block_k / 1024
+    left = work.length * work.stream_k_programs + work.longer  # steps after the waves
+    resident, sharing = cdiv(grid.programs, target.units), cdiv(work.stream_k_programs, target.units)
+    extra = (passes.terms(problem) - 1) * size * costs.second_term
+    if tile.route not in FP8_ROUTES and not problem.weight_kind.moderate_scales:
         extra += costs.second_multiply * tile.groups
     alone, shared = tile.alone + extra, tile.shared + extra
 
-    run = cdiv(left, work.sharers) * thousands * max(alone, sharing * shared)
+    run = cdiv(left, work.stream_k_programs) * thousands * max(alone, sharing * shared)
     loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
     busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
     time = costs.launch + costs.first_step * thousands + costs.store * size * resident * (work.waves + bool(left))
-    if left and (pieces := work.sharers * grid.steps / left) != 1:
+    if left and (pieces := work.stream_k_programs * grid.steps / left) != 1:
         time += (
-            costs.exchange
-            + costs.exchange_by_size * size * sharing
+            costs.fixup
+            + costs.fixup_by_size * size * sharing
             + (costs.partner + costs.partner_by_size * size) * max(pieces - 1, 0)
         )
         loop += costs.apart * run * tile.block_m / tile.groups**2
@@ -155,7 +155,7 @@ def estimate(
 
 
 def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
-    """Each way to deal the tile, with as many programs on an SM as the grid needs."""
+    """Each way to partition the tiles, with as many programs on an SM as the grid needs."""
     if tile.block_m <= _LOW_TILE and problem.m > tile.block_m:
         return
     tiles = cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
@@ -183,7 +183,7 @@ def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
 def options(problem: Problem, target: Target) -> dict[Config, Tile | None]:
     """The configs that the heuristic weighs, each with its tile. The route through cuBLAS has none."""
     tiled = {config: tile for tile in TILES for config in _configs(tile, problem, target)}
-    return {**tiled} if why_illegal(library := Config(route="library"), problem, target) else {**tiled, library: None}
+    return {**tiled} if why_illegal(cublas := Config(route="library"), problem, target) else {**tiled, cublas: None}
 
 
 def default_config(problem: Problem, target: Target) -> Config:

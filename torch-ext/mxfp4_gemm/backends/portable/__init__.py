@@ -1,6 +1,6 @@
 """The backend for every GPU without one of its own: 16-bit matrix instructions, from plain Triton."""
 
-from ...formats.prepared import TILED, WOVEN
+from ...formats.prepared import TILED, TILED_128
 from .. import Backend, passes
 from .chips import chip_of
 from .config import Config, default_config, why_illegal
@@ -9,7 +9,7 @@ from .launches import plan
 __all__ = ["BACKEND", "Config", "default_config", "plan", "why_illegal"]
 
 BACKEND = Backend(
-    layout=lambda target: TILED if chip_of(target).amd else WOVEN,
+    layout=lambda target: TILED if chip_of(target).amd else TILED_128,
     quantizer=passes.ARITHMETIC_QUANTIZER,
     row_limit=passes.staged_row_limit,
 )

@@ -21,7 +21,9 @@ class Chip(NamedTuple):
     tiles: tuple[Tile, ...]  # by height. They are as large as the registers allow
     multiplies_bf16: bool = False  # two at a time
     row_lanes: int = 4  # threads that share a row of a matrix instruction's operand
-    library_rows: int | None = None  # with more rows of x than this, expanding the weights for the vendor's GEMM pays
+    vendor_gemm_rows: int | None = (
+        None  # with more rows of x than this, expanding the weights for the vendor's GEMM pays
+    )
     options: dict[str, Any] = {}  # for the compiler
 
 
@@ -31,12 +33,12 @@ _DATA_CENTRE = Chip(
     shared_bytes=163 << 10,
     tiles=(*_NVIDIA_TILES, Tile(block_m=64, stages=3)),
     multiplies_bf16=True,
-    library_rows=384,  # as measured on an H100
+    vendor_gemm_rows=384,  # as measured on an H100
 )
 _GEFORCE = _DATA_CENTRE._replace(
     shared_bytes=99 << 10,
     tiles=(*_NVIDIA_TILES, Tile(block_m=64, warps=8, stages=3)),
-    library_rows=2048,  # an estimate: its library has no faster instruction than ours, and its memory is slower
+    vendor_gemm_rows=2048,  # an estimate: its vendor GEMM has no faster instruction than ours, and its memory is slower
 )
 # Without a limit to aim for, the assembler spills to stay within a smaller one of its own.
 _BLACKWELL = _DATA_CENTRE._replace(options={"maxnreg": 168})

@@ -9,7 +9,7 @@ from ...formats.tiled import TILE_K
 from ...spec.plan import Target
 from ...spec.problem import Problem
 from .. import passes, why_unlisted
-from . import library
+from . import vendor_gemm
 from .chips import chip_of
 
 _CHOICES = {
@@ -20,7 +20,7 @@ _CHOICES = {
     "warps": (2, 4, 8),
     "stages": range(1, 7),
 }
-_SHORTEST_LIBRARY_SUM = 1024  # with a shorter K, the pass over the sums takes longer than the library saves
+_SHORTEST_VENDOR_GEMM_SUM = 1024  # with a shorter K, the pass over the sums takes longer than the vendor's GEMM saves
 _MOST_SPLITS, _MOST_PARTIAL_BYTES = 16, 24_000_000
 _WAITING = 0.5  # how much longer a step takes where no other program hides its loads
 _REDUCTION_STEPS, _PARTIAL_STEPS = 2, 3  # for that launch, and for each program's sums on their way to it
@@ -33,7 +33,7 @@ class Config(NamedTuple):
     splits: int
     warps: int
     stages: int
-    library: bool = False  # the route of `library.py`, which has no use for the other fields
+    library: bool = False  # the route of `vendor_gemm.py`, which has no use for the other fields
 
 
 def _shared_bytes(config: Config, problem: Problem) -> int:
@@ -41,7 +41,7 @@ def _shared_bytes(config: Config, problem: Problem) -> int:
 
     After the loop, the sums pass through the same memory.
     """
-    x, weights = 2 * config.block_m * passes.planes(problem), config.block_n // 2
+    x, weights = 2 * config.block_m * passes.terms(problem), config.block_n // 2
     step = config.block_k * (x + weights) + config.block_k // BLOCK * config.block_n
     return max(max(config.stages - 1, 1) * step + config.block_k * weights, 4 * config.block_m * config.block_n)
 
@@ -58,7 +58,7 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     if reason := why_unlisted(config, _CHOICES):
         return reason
     if config.library:
-        return library.why_not(problem, target)
+        return vendor_gemm.why_not(problem, target)
     if _shared_bytes(fitted(config, problem, target), problem) > chip_of(target).shared_bytes:
         return "the tiles do not fit in shared memory"
     return None
@@ -80,14 +80,19 @@ def _splits(config: Config, problem: Problem, target: Target) -> int:
 
 
 def _tile(problem: Problem, target: Target) -> Config:
-    """The shortest that holds x's rows, or else the tallest. Two planes of x take twice the registers."""
+    """The shortest that holds x's rows, or else the tallest. Two terms of x take twice the registers."""
     shortest, *others = chip_of(target).tiles
-    tiles = [shortest, *(tile for tile in others if tile.block_m * passes.planes(problem) <= others[-1].block_m)]
+    tiles = [shortest, *(tile for tile in others if tile.block_m * passes.terms(problem) <= others[-1].block_m)]
     return Config(splits=1, **next((tile for tile in tiles if problem.m <= tile.block_m), tiles[-1])._asdict())
 
 
 def default_config(problem: Problem, target: Target) -> Config:
-    config, rows = _tile(problem, target), chip_of(target).library_rows
-    if rows and problem.m > rows and problem.k >= _SHORTEST_LIBRARY_SUM and not library.why_not(problem, target):
+    config, rows = _tile(problem, target), chip_of(target).vendor_gemm_rows
+    if (
+        rows
+        and problem.m > rows
+        and problem.k >= _SHORTEST_VENDOR_GEMM_SUM
+        and not vendor_gemm.why_not(problem, target)
+    ):
         return config._replace(library=True)
     return config._replace(splits=_splits(config, problem, target))

@@ -1,4 +1,4 @@
-"""The portable backend's plan: a pass over x if it needs one, and then the main kernel or the library's route."""
+"""The portable backend's plan: a pass over x if it needs one, and then the main kernel or the vendor's GEMM."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ...spec.problem import Addressing, Epilogue, Format, Problem, dense
 from .. import passes
 from ..constants import for_kernels
 from ..schedule import schedule, sources
-from . import library
+from . import vendor_gemm
 from .chips import chip_of
 from .config import Config, fitted
 
@@ -46,12 +46,12 @@ _Constants = for_kernels(KernelSpec)
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
-    config = config._replace(**library.TILE) if config.library else fitted(config, problem, target)
-    chip, n, k, planes = chip_of(target), problem.n, problem.k, passes.planes(problem)
+    config = config._replace(**vendor_gemm.TILE) if config.library else fitted(config, problem, target)
+    chip, n, k, terms = chip_of(target), problem.n, problem.k, passes.terms(problem)
     prepared = BY_NAME[problem.w.addressing.layout].private
     span, padded_k = passes.span_of(problem, config.splits, config.block_k), round_up(k, TILE_K)
     first, x, x_columns, x_rows = Plan(), problem.x.values, k, problem.ungathered.m
-    if problem.x.multiplied_as is not Format.FLOAT or planes > 1 or not prepared:
+    if problem.x.multiplied_as is not Format.FLOAT or terms > 1 or not prepared:
         first = passes.stage(problem.ungathered, target, TILE_K, None if prepared else "nibbles")
         x, x_columns = dense("staged", passes.staged_dtype(problem), x_rows, padded_k), padded_k
     spec = _Constants(
@@ -63,7 +63,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         w_scales=problem.w_scales.addressing,
         in_vectors=problem.w.in_vectors,
         fp16=x.dtype == torch.float16,
-        moderate_scales=bool(problem.weight_info.moderate_scales),
+        moderate_scales=bool(problem.weight_kind.moderate_scales),
         amd=chip.amd,
         multiplies_bf16=chip.multiplies_bf16,
         row_lanes=chip.row_lanes,
@@ -72,13 +72,13 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         block_k=config.block_k,
     )
     if config.library:
-        return chain(first, library.plan(problem, x, spec))
+        return chain(first, vendor_gemm.plan(problem, x, spec))
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
 
     def main(splits: int, epilogue: Epilogue) -> Launch:
         arguments = dict(
             x=strided(x),
-            plane_stride=x_rows * x_columns if planes > 1 else None,
+            term_stride=x_rows * x_columns if terms > 1 else None,
             x_row_scales=Pointer("x_row_scales") if problem.x.quantize_to is Format.FP8 else None,
             w=Pointer("w"),
             w_scales=Pointer("w_scales"),

@@ -20,7 +20,7 @@ def cdna4_kernel(
     m: tl.tensor,
     x_scales: tl.tuple,
     rotation: tl.tuple,
-    plane_stride: tl.tensor,
+    term_stride: tl.tensor,
     output: tl.tuple,
     stack: tl.tuple,
     sources: tl.tensor,
@@ -46,7 +46,7 @@ def cdna4_kernel(
         w += matrix * LOOP.w.matrix_stride
         w_scales += matrix * LOOP.w_scales.matrix_stride
     total = multiply(
-        x, x_scales, sources, rotation, plane_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP
+        x, x_scales, sources, rotation, term_stride, w, w_scales, row, end, column, split * LOOP.span, LOOP
     )
     rows = row + tl.arange(0, LOOP.block_m)[:, None]
     columns = column + tl.arange(0, LOOP.block_n)[None, :]

@@ -49,7 +49,7 @@ def _main_loop(
     x_scales: tl.tuple,
     sources: tl.tensor,
     rotation: tl.tuple,
-    plane_stride: tl.tensor,
+    term_stride: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
     row: tl.tensor,
@@ -96,8 +96,8 @@ def _main_loop(
                 # Quantisers give a block of zeros scale 0 or 1. It is the same under a trusted one, and needs no redo.
                 extremes = tl.maximum(extremes, b_scales.to(tl.uint32) - _LEAST_TRUSTED_SCALE * _holds_values(b))
                 b_scales = tl.maximum(b_scales, _LEAST_TRUSTED_SCALE).to(tl.uint8)
-            if plane_stride is not None:
-                remainder = load_x(x, plane_stride, x_rows, k, STEP, LOOP)
+            if term_stride is not None:
+                remainder = load_x(x, term_stride, x_rows, k, STEP, LOOP)
                 total = _multiply_floats(remainder, b, b_scales, total, IN_SOFTWARE)
             total = _multiply_floats(a, b, b_scales, total, IN_SOFTWARE)
         else:
@@ -115,7 +115,7 @@ def multiply(
     x_scales: tl.tuple,
     sources: tl.tensor,
     rotation: tl.tuple,
-    plane_stride: tl.tensor,
+    term_stride: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
     row: tl.tensor,
@@ -128,17 +128,17 @@ def multiply(
 
     With `sources`, those rows are the ones that it names.
     No row of x from `m` on is read. x is MXFP4 if it comes with scales, or e4m3 with one for each row. With a
-    `plane_stride` it is the sum of two bf16 matrices that far apart, which is how fp16 keeps all its bits.
+    `term_stride` it is the sum of two bf16 matrices that far apart, which is how fp16 keeps all its bits.
     """
     total, extremes = _main_loop(
-        x, x_scales, sources, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
+        x, x_scales, sources, rotation, term_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
     )
     if LOOP.weight_only:
         # Scales 2 to 252 make normal bf16 numbers of every code. The hardware's decode is trusted with nothing else:
         # a tile that needs another scale is done again in plain arithmetic.
         if tl.max(extremes) > _MOST_TRUSTED_SCALE - _LEAST_TRUSTED_SCALE:
             total, _ = _main_loop(
-                x, x_scales, sources, rotation, plane_stride, w, w_scales, row, m, column, start, LOOP, 32, True
+                x, x_scales, sources, rotation, term_stride, w, w_scales, row, m, column, start, LOOP, 32, True
             )
     if _SINKS_MFMA:
         total = tl.inline_asm_elementwise("", "=v,0", [total], tl.float32, is_pure=False, pack=1)

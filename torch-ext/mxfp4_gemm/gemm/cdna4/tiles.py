@@ -41,12 +41,12 @@ def rows_of_x(sources: tl.tensor, first: tl.tensor, m: tl.tensor, LOOP: tl.const
 
 @triton.jit
 def load_x(
-    x: tl.tuple, plane: tl.tensor, rows: tl.tensor, k: tl.tensor, STEP: tl.constexpr, LOOP: tl.constexpr
+    x: tl.tuple, term: tl.tensor, rows: tl.tensor, k: tl.tensor, STEP: tl.constexpr, LOOP: tl.constexpr
 ) -> tl.tensor:
-    """(block_m, STEP) floats, or (block_m, STEP / 2) bytes. `plane` is added to every offset."""
+    """(block_m, STEP) floats, or (block_m, STEP / 2) bytes. `term` is added to every offset."""
     PACKING: tl.constexpr = 2 if x.pointer.dtype.element_ty == tl.uint8 else 1
     columns = k // PACKING + tl.arange(0, STEP // PACKING)[None, :]
-    return _load(element(x, rows, columns) + plane, columns < LOOP.k // PACKING, LOOP, False)
+    return _load(element(x, rows, columns) + term, columns < LOOP.k // PACKING, LOOP, False)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..addresses import scale_offsets
-from ..tiny import BF16_HEADROOM, LARGEST_FP16_EXPONENT, as_tiny_bf16, as_tiny_fp16
+from ..bit_decode import BF16_HEADROOM, LARGEST_FP16_EXPONENT, as_unscaled_bf16, as_unscaled_fp16
 from . import layouts
 from .fp8 import E5M2_SPAN, look_up
 from .layouts import indices
@@ -46,14 +46,14 @@ def _by_thread(items: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def load_words(tile: gl.shared_memory_descriptor, SPEC: gl.constexpr) -> gl.tensor:
     WIDTH: gl.constexpr = 1 if SPEC.w.layout == "tiled" and not SPEC.fp8 else 4
-    return _by_thread(tile.load(layouts.by_block(SPEC.rows, tile.shape[1] // WIDTH, WIDTH, SPEC.quarters)), WIDTH)
+    return _by_thread(tile.load(layouts.by_block(SPEC.rows, tile.shape[1] // WIDTH, WIDTH, SPEC.mma_sync)), WIDTH)
 
 
 @gluon.jit
 def _factors(
     words: gl.tensor, selector: gl.tensor, row_scales: gl.tensor, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Two bytes of each word of scales as 16-bit floats, to multiply tiny floats by. Both halves at once."""
+    """Two bytes of each word of scales as 16-bit floats, to multiply unscaled floats by. Both halves at once."""
     if SPEC.fp16:
         # The row scale becomes the largest exponent. Only blocks of zeros come out too high, or wrap around.
         shift = (LARGEST_FP16_EXPONENT - row_scales & 0xFFFF) * 0x10001
@@ -103,11 +103,11 @@ def load_scales(
     SCALES: gl.constexpr = SPEC.w_scales
     ROWS: gl.constexpr = SPEC.rows
     BLOCKS: gl.constexpr = SPEC.block_k // 32
-    LAYOUT: gl.constexpr = layouts.by_block(ROWS, BLOCKS, 1, SPEC.quarters)
+    LAYOUT: gl.constexpr = layouts.by_block(ROWS, BLOCKS, 1, SPEC.mma_sync)
     if SPEC.fp8 or SPEC.fp16:
         row_scales = row_scales[:, None]
     if SPEC.scale_read == "runs":
-        RUNS: gl.constexpr = layouts.by_run(ROWS, BLOCKS // 4, SPEC.quarters)
+        RUNS: gl.constexpr = layouts.by_run(ROWS, BLOCKS // 4, SPEC.mma_sync)
         words = tile.load(gl.SliceLayout(2, RUNS))[:, :, None] + gl.zeros([ROWS, BLOCKS // 4, 4], gl.int32, RUNS)
         words = gl.convert_layout(words.reshape(ROWS, BLOCKS), LAYOUT, assert_trivial=True)
     else:
@@ -131,7 +131,7 @@ def load_scales(
 
 @gluon.jit
 def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    first, second, third, fourth = as_tiny_fp16(words) if SPEC.fp16 else as_tiny_bf16(words)
+    first, second, third, fourth = as_unscaled_fp16(words) if SPEC.fp16 else as_unscaled_bf16(words)
     pairs = gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(words.shape[0], 4, 4 * words.shape[2])
     scales = _twice(_twice(scales))
     if HALF is not None:
@@ -179,7 +179,7 @@ def decode(words: gl.tensor, scales: gl.tensor, PART: gl.constexpr, SPEC: gl.con
 
 
 @gluon.jit
-def as_operand(registers: gl.tensor, SUMS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+def as_operand(registers: gl.tensor, ACCUMULATOR: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """Gives `decode`'s registers their type and columns, at no cost. Until then they are words, to stay packed."""
     ROWS: gl.constexpr = registers.shape[0]
     COUNT: gl.constexpr = registers.shape[2]
@@ -187,9 +187,9 @@ def as_operand(registers: gl.tensor, SUMS: gl.constexpr, SPEC: gl.constexpr) -> 
     copies = _twice(_twice(registers)) if SPEC.fp8 else _twice(registers)
     copies = copies.reshape(ROWS, 4, COUNT, WIDTH).permute(0, 2, 1, 3).reshape(ROWS, 4 * COUNT * WIDTH)
     copies = layouts.to_instruction_rows(copies)
-    if SPEC.quarters:
+    if SPEC.mma_sync:
         copies = copies.reshape(4, SPEC.rows, SPEC.part)
-    copies = gl.convert_layout(copies, gl.DotOperandLayout(0, SUMS, WIDTH), assert_trivial=True)
+    copies = gl.convert_layout(copies, gl.DotOperandLayout(0, ACCUMULATOR, WIDTH), assert_trivial=True)
     if SPEC.fp8:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.float8e5, is_pure=True, pack=4)
     elif SPEC.fp16:

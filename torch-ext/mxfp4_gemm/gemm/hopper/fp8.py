@@ -66,7 +66,7 @@ def narrow_x_kernel(
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One program quantises a row. `factors`, unless None, and SHARED are for cuBLAS: see `library.py`."""
+    """One program quantises a row. `factors`, unless None, and SHARED are for cuBLAS: see `cublas.py`."""
     begin_pass(DEPENDENT)
     if tl.program_id(0) >= m:
         return

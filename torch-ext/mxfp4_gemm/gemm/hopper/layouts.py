@@ -1,6 +1,6 @@
 """Which thread holds, and which shared-memory bank stores, each element of the Hopper kernel's tiles.
 
-Every layout of registers is for one group of four warps, and its 64 rows of the weights.
+Every layout of registers is for one warpgroup of four warps, and its 64 rows of the weights.
 """
 
 from triton.experimental import gluon
@@ -13,26 +13,26 @@ def _powers(start: int, stop: int) -> list[int]:
 
 
 @gluon.constexpr_function
-def by_block(rows: int, blocks: int, width: int, quarters: bool) -> gl.DistributedLinearLayout:
+def by_block(rows: int, blocks: int, width: int, mma_sync: bool) -> gl.DistributedLinearLayout:
     """(rows, blocks * width), with a row's blocks dealt to four threads, and two neighbouring rows to each thread.
 
-    Each warp has a quarter of the rows, or with `quarters` of the columns.
+    Each warp has a quarter of the rows, or with `mma_sync` of the columns.
     """
     columns = [[0, column] for column in _powers(1, width) + _powers(4 * width, blocks * width)]
     far_rows = [[row, 0] for row in _powers(16, rows)]
     return gl.DistributedLinearLayout(
-        reg_bases=[*columns[:-2], [1, 0], *far_rows] if quarters else [*columns, [1, 0]],
+        reg_bases=[*columns[:-2], [1, 0], *far_rows] if mma_sync else [*columns, [1, 0]],
         lane_bases=[[0, width], [0, 2 * width], [2, 0], [4, 0], [8, 0]],
-        warp_bases=columns[-2:] if quarters else far_rows,
+        warp_bases=columns[-2:] if mma_sync else far_rows,
         block_bases=[],
         shape=[rows, blocks * width],
     )
 
 
 @gluon.constexpr_function
-def by_run(rows: int, runs: int, quarters: bool) -> gl.DistributedLinearLayout:
+def by_run(rows: int, runs: int, mma_sync: bool) -> gl.DistributedLinearLayout:
     """`by_block` of width 1, as (rows, runs, 4)."""
-    flat = by_block(rows, 4 * runs, 1, quarters)
+    flat = by_block(rows, 4 * runs, 1, mma_sync)
     bases = flat.reg_bases, flat.lane_bases, flat.warp_bases
     registers, lanes, warp_bases = ([[row, block // 4, block % 4] for row, block in basis] for basis in bases)
     return gl.DistributedLinearLayout(registers, lanes, warp_bases, [], [rows, runs, 4])
@@ -48,15 +48,15 @@ def x_by_quarter(tokens: int, columns: int) -> gl.DistributedLinearLayout:
 
 @gluon.constexpr_function
 def gathered_quarters(rows: int, tokens: int) -> gl.DistributedLinearLayout:
-    """(quarter, rows, tokens), with all four quarters in the thread that `sums` gives the row and the token."""
+    """(quarter, rows, tokens), with all four quarters in the thread that `accumulator` gives the row and the token."""
     registers = [[0, 0, 1], [0, 8, 0], *([0, 0, token] for token in _powers(8, tokens)), [1, 0, 0], [2, 0, 0]]
     lanes = [[0, 0, 2], [0, 0, 4], [0, 1, 0], [0, 2, 0], [0, 4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[0, 16, 0], [0, 32, 0]], [], [4, rows, tokens])
 
 
 @gluon.constexpr_function
-def slab_start(block_m: int, tokens: int) -> int:
-    """A tile's slabs are the powers of two that add up to its tokens, the largest first."""
+def subtile_start(block_m: int, tokens: int) -> int:
+    """A tile's subtiles are the powers of two that add up to its tokens, the largest first."""
     return block_m - block_m % (2 * tokens)
 
 
@@ -123,14 +123,14 @@ def from_instruction_rows(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def sums(tokens: int, fp8: bool) -> gl.NVMMADistributedLayout:
+def accumulator(tokens: int, fp8: bool) -> gl.NVMMADistributedLayout:
     """Where a matrix instruction leaves its result."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 32 if fp8 else 16])
 
 
 @gluon.constexpr_function
 def results(tokens: int, rows: int) -> gl.DistributedLinearLayout:
-    """The sums after `from_instruction_rows`, transposed."""
+    """The accumulators after `from_instruction_rows`, transposed."""
     registers = [[0, 1], [1, 0], *([token, 0] for token in _powers(8, tokens))]
     lanes = [[2, 0], [4, 0], [0, 2], [0, 4], [0, 8]]
     return gl.DistributedLinearLayout(registers, lanes, [[0, 16], [0, 32]], [], [tokens, rows])

@@ -1,4 +1,4 @@
-"""The loading warps: they copy each step's tiles from global to shared memory, ahead of the multiplying warps.
+"""The producer warpgroup: it copies each step's tiles from global to shared memory, ahead of the multiplying warps.
 
 Whatever lies past the last row or past K is not read, and arrives as zeros. A tall tile of x comes by the copy engine
 (TMA), which knows only of the whole x: in a stack it reads on into the next matrix's rows, whose results are dropped.
@@ -12,8 +12,8 @@ from .. import dependent_launch
 from ..addresses import data_offsets, scale_offsets
 from . import layouts, segments
 from .layouts import indices
-from .loop import next_turn
-from .records import Deal, Operands, Ring, Segment, Turn
+from .loop import advance
+from .records import Operands, Partition, PipelineState, Ring, Segment
 
 _PREFETCH_K = gl.constexpr(512)  # more would delay the first step's own bytes
 _VECTOR_BYTES, _ROW_THREADS = gl.constexpr(16), gl.constexpr(8)  # so a row's threads copy a whole line of 128 bytes
@@ -32,21 +32,21 @@ def _anew(value: gl.tensor) -> gl.tensor:
 def _inside(rows: gl.tensor, columns: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """Only the tests that can fail. `rows` counts from `row`, and `columns` counts elements from `k`."""
     inside = (columns < SPEC.k - k) if SPEC.k % SPEC.block_k else columns >= 0
-    return inside & ((rows < (SPEC.n - row).to(gl.int32)) if SPEC.n % (SPEC.groups * SPEC.rows) else rows >= 0)
+    return inside & ((rows < (SPEC.n - row).to(gl.int32)) if SPEC.n % (SPEC.warpgroups * SPEC.rows) else rows >= 0)
 
 
 @gluon.jit
 def _own_and_later(rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The loader's threads cover 16 rows of x at a time. So the second is a constant, and takes no register."""
+    """The producer's threads cover 16 rows of x at a time. So the second is a constant, and takes no register."""
     return rows % 16, rows // 16 * 16
 
 
 @gluon.jit
 def _first_addresses(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Where a slab's rows of x enter the segment: (token, thread), for the eight threads that copy a row."""
+    """Where a subtile's rows of x enter the segment: (token, thread), for the eight threads that copy a row."""
     rows, threads = indices(TOKENS, _ROW_THREADS, layouts.coalesced(_ROW_THREADS, 1, _ROW_THREADS))
     own, later = _own_and_later(rows)
-    later += layouts.slab_start(SPEC.block_m, TOKENS)
+    later += layouts.subtile_start(SPEC.block_m, TOKENS)
     stride = _anew(operands.x_stride).to(gl.uint32).to(gl.int64)
     if SPEC.gathers:
         present = later < _anew(segment.height) - own
@@ -94,9 +94,9 @@ def _copy_x_by_maps(
     operands: Operands, ring: Ring, stage: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
 ) -> None:
     mbarrier.expect(ring.filled.index(stage), SPEC.block_m * SPEC.block_k * (1 if SPEC.fp8 else 2))
-    for slab in gl.static_range(len(ring.x)):
-        corner = [row.to(gl.int32) + layouts.slab_start(SPEC.block_m, ring.x[slab].shape[1]), k]
-        _copy_box(operands.x_maps[slab], corner, ring.filled.index(stage), ring.x[slab].index(stage))
+    for subtile in gl.static_range(len(ring.x)):
+        corner = [row.to(gl.int32) + layouts.subtile_start(SPEC.block_m, ring.x[subtile].shape[1]), k]
+        _copy_box(operands.x_maps[subtile], corner, ring.filled.index(stage), ring.x[subtile].index(stage))
 
 
 @gluon.jit
@@ -139,9 +139,9 @@ def _copy_scales(
 
 
 @gluon.jit
-def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC: gl.constexpr) -> None:
+def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Partition, SPEC: gl.constexpr) -> None:
     """It runs on into the next segment, so that those loads overlap the end of this one."""
-    turn = Turn(stage=0, phase=1)
+    state = PipelineState(stage=0, phase=1)
     for index in range(segments.count(work, SPEC)):
         segment = segments.segment(index, work, operands, stack, SPEC)
         w = operands.w + segment.matrix * SPEC.w.matrix_stride
@@ -151,24 +151,24 @@ def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Deal, SPEC:
             dependent_launch.release()
         addresses = () if SPEC.overhang else [_first_addresses(operands, segment, t.shape[1], SPEC) for t in ring.x]
         for step in range(segment.steps):
-            k, stage = segment.k + step * SPEC.block_k, turn.stage
-            mbarrier.wait(ring.emptied.index(stage), turn.phase)
+            k, stage = segment.k + step * SPEC.block_k, state.stage
+            mbarrier.wait(ring.emptied.index(stage), state.phase)
             if SPEC.overhang:
                 _copy_x_by_maps(operands, ring, stage, segment.first_m, k, SPEC)
-            for group in gl.static_range(SPEC.groups):
-                row = segment.first_n + group * SPEC.rows
-                _copy_weights(ring.w.index(stage * SPEC.groups + group), w, row, k, SPEC)
-                _copy_scales(ring.scales.index(stage * SPEC.groups + group), w_scales, row, k, SPEC)
-            for plane in gl.static_range(SPEC.planes):
-                offset = plane * operands.plane_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
-                for slab in gl.static_range(len(addresses)):
-                    tile = ring.x[slab].index(stage * SPEC.planes + plane)
-                    height = segment.height - layouts.slab_start(SPEC.block_m, tile.shape[0])
-                    _copy_x(tile, addresses[slab] + offset, height, k, SPEC)
+            for warpgroup in gl.static_range(SPEC.warpgroups):
+                row = segment.first_n + warpgroup * SPEC.rows
+                _copy_weights(ring.w.index(stage * SPEC.warpgroups + warpgroup), w, row, k, SPEC)
+                _copy_scales(ring.scales.index(stage * SPEC.warpgroups + warpgroup), w_scales, row, k, SPEC)
+            for term in gl.static_range(SPEC.terms):
+                offset = term * operands.term_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
+                for subtile in gl.static_range(len(addresses)):
+                    tile = ring.x[subtile].index(stage * SPEC.terms + term)
+                    height = segment.height - layouts.subtile_start(SPEC.block_m, tile.shape[0])
+                    _copy_x(tile, addresses[subtile] + offset, height, k, SPEC)
             async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
             if SPEC.scale_read == "bytes":
                 mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
-            turn, addresses = next_turn(turn, SPEC), [_next_addresses(each, SPEC) for each in addresses]
+            state, addresses = advance(state, SPEC), [_next_addresses(each, SPEC) for each in addresses]
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -191,7 +191,7 @@ def _prefetch_runs(pointers: gl.tensor, wanted: gl.tensor, size: gl.tensor) -> N
 @gluon.jit
 def prefetch(operands: Operands, segment: Segment, SPEC: gl.constexpr) -> None:
     """Asks L2 for a segment's first weights. That is safe while an earlier kernel runs, because L2 sees every write."""
-    ROWS: gl.constexpr = SPEC.groups * SPEC.rows
+    ROWS: gl.constexpr = SPEC.warpgroups * SPEC.rows
     w = operands.w + segment.matrix * SPEC.w.matrix_stride
     scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
     row, k = segment.first_n, segment.k

@@ -8,39 +8,39 @@ class Operands(NamedTuple):
 
     x: Any
     x_stride: Any  # in vectors of 16 bytes
-    x_maps: Any  # a tensor map for each slab if TMA copies x, and otherwise none
-    plane_rows: Any  # from one plane of x to the next
+    x_maps: Any  # a tensor map for each subtile if TMA copies x, and otherwise none
+    term_rows: Any  # from one term of x to the next
     sources: Any  # where x is gathered, its row for each row of the product
     x_row_scales: Any  # where x's pass leaves any
     w: Any
     w_scales: Any
     m: Any
-    scratch: Any  # for `exchange.py`
+    scratch: Any  # for `fixup.py`
 
 
 class Ring(NamedTuple):
     """Shared memory, with a stage for each of several steps."""
 
-    x: Any  # for each slab
+    x: Any  # for each subtile
     w: Any
     scales: Any
     filled: Any  # a barrier that passes when a stage's tiles have arrived
-    emptied: Any  # and one that passes when every group has done with them
+    emptied: Any  # and one that passes when every warpgroup has done with them
 
 
-class Turn(NamedTuple):
+class PipelineState(NamedTuple):
     """A place in the ring."""
 
     stage: Any
     phase: Any  # 0 or 1, changing with each lap
 
 
-class Deal(NamedTuple):
-    """How the work is shared out: see `segments.py`."""
+class Partition(NamedTuple):
+    """The stream-K partition: see `segments.py`."""
 
     row_tiles: Any
     waves: Any
-    sharers: Any  # the programs that have a run of the steps that are left after the waves
+    stream_k_programs: Any  # the programs that have a run of the steps that are left after the waves
     length: Any  # of a run
     longer: Any  # how many of the first runs have one step more
 

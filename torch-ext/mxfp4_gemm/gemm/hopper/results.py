@@ -1,27 +1,27 @@
-"""From a tile's sums to its results. FP8 and fp16 divide each row by a power of two, which is put back here."""
+"""From a tile's accumulators to its results. FP8 and fp16 divide each row by a power of two, which is put back here."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..addresses import element, row_scale_offsets
+from ..bit_decode import BF16_HEADROOM, FP16_SCALE
 from ..epilogue import column_bias, finish, results
 from ..schedule import rows_of_y
-from ..tiny import BF16_HEADROOM, FP16_SCALE
 from . import layouts
 from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
 
 _FEWEST_TOKENS, _GATED_AT_ONCE = gl.constexpr(8), gl.constexpr(64)
-_SAFE_EXPONENT = gl.constexpr(76)  # FP8's sums lie within 2^-30 and 2^50
+_SAFE_EXPONENT = gl.constexpr(76)  # FP8's accumulators lie within 2^-30 and 2^50
 
 
 @gluon.jit
-def load_row_scales(operands: Operands, segment: Segment, GROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Of a group's rows of the weights, in the threads that decode them."""
+def load_row_scales(operands: Operands, segment: Segment, WARPGROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Of a warpgroup's rows of the weights, in the threads that decode them."""
     PADDED_N: gl.constexpr = (SPEC.n + SPEC.rows - 1) // SPEC.rows * SPEC.rows
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1, SPEC.quarters))
-    rows = segment.first_n + GROUP * SPEC.rows + gl.arange(0, SPEC.rows, LAYOUT)
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1, SPEC.mma_sync))
+    rows = segment.first_n + WARPGROUP * SPEC.rows + gl.arange(0, SPEC.rows, LAYOUT)
     w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
     return gl.load(w_scales + row_scale_offsets(rows, SPEC.w_scales), mask=rows < PADDED_N, other=0).to(gl.int32)
 
@@ -34,8 +34,8 @@ def _along(exponents: gl.tensor, AXIS: gl.constexpr, RESULTS: gl.constexpr) -> g
 
 @gluon.jit
 def load_x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Of one slab, with at most one for each thread, so that they can be held while the loop runs."""
-    tokens = layouts.slab_start(SPEC.block_m, TOKENS) + gl.arange(0, TOKENS, layouts.in_order(1))
+    """Of one subtile, with at most one for each thread, so that they can be held while the loop runs."""
+    tokens = layouts.subtile_start(SPEC.block_m, TOKENS) + gl.arange(0, TOKENS, layouts.in_order(1))
     rows, present = segment.first_m + tokens, tokens < segment.height
     if SPEC.gathers:
         rows = gl.load(operands.sources + rows, mask=present, other=0).to(gl.int64)
@@ -44,35 +44,40 @@ def load_x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr
 
 @gluon.jit
 def load_bias(
-    segment: Segment, output: gl.tuple, GROUP: gl.constexpr, SPEC: gl.constexpr, EPILOGUE: gl.constexpr
+    segment: Segment, output: gl.tuple, WARPGROUP: gl.constexpr, SPEC: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> gl.tensor:
-    """Of a group's columns of y, in the threads that add it. It arrives while the loop runs."""
+    """Of a warpgroup's columns of y, in the threads that add it. It arrives while the loop runs."""
     features = gl.arange(0, SPEC.rows, gl.SliceLayout(0, layouts.results(_FEWEST_TOKENS, SPEC.rows)))
-    return column_bias(segment.first_n + GROUP * SPEC.rows + features, segment.matrix, output, EPILOGUE)
+    return column_bias(segment.first_n + WARPGROUP * SPEC.rows + features, segment.matrix, output, EPILOGUE)
 
 
 @gluon.jit
 def _store_gated(
-    tile: gl.tensor, START: gl.constexpr, segment: Segment, output: gl.tuple, GROUP: gl.constexpr, SPEC: gl.constexpr
+    tile: gl.tensor,
+    START: gl.constexpr,
+    segment: Segment,
+    output: gl.tuple,
+    WARPGROUP: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     """A warp has only half a sector of each row, so these results pass through shared memory, some tokens at a time."""
     TOKENS: gl.constexpr = tile.shape[0]
     if TOKENS > _GATED_AT_ONCE:
         upper, lower = gl.split(tile.reshape(2, TOKENS // 2, tile.shape[1]).permute(1, 2, 0))
-        _store_gated(upper, START, segment, output, GROUP, SPEC)
-        _store_gated(lower, START + TOKENS // 2, segment, output, GROUP, SPEC)
+        _store_gated(upper, START, segment, output, WARPGROUP, SPEC)
+        _store_gated(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC)
     else:
         LAYOUT: gl.constexpr = layouts.coalesced(tile.shape[1], 8, 4)
         tokens, features = indices(TOKENS, tile.shape[1], LAYOUT)
-        first = gl.multiple_of((segment.first_n + GROUP * SPEC.rows) // 2, tile.shape[1])
+        first = gl.multiple_of((segment.first_n + WARPGROUP * SPEC.rows) // 2, tile.shape[1])
         pointers = element(output.y, segment.first_m + START + tokens, first + features)
         inside = (START + tokens < segment.height) & (first < SPEC.n // 2)
         gl.store(pointers, gl.convert_layout(tile, LAYOUT), mask=inside)
 
 
 @gluon.jit
-def finish_slab(
-    sums: gl.tensor,
+def finish_subtile(
+    accumulator: gl.tensor,
     row_scales: gl.tensor,
     x_row_scales: gl.tensor,
     bias: gl.tensor | None,
@@ -80,20 +85,23 @@ def finish_slab(
     operands: Operands,
     stack: gl.tuple,
     output: gl.tuple,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
     """Undoes what was done to bring the operands into their type's range, and stores."""
-    RESULTS: gl.constexpr = layouts.results(sums.shape[1], SPEC.rows)
-    total = gl.convert_layout(layouts.from_instruction_rows(sums).permute(1, 0), RESULTS, assert_trivial=True)
-    tokens, features = indices(sums.shape[1], SPEC.rows, RESULTS)
+    RESULTS: gl.constexpr = layouts.results(accumulator.shape[1], SPEC.rows)
+    total = gl.convert_layout(layouts.from_instruction_rows(accumulator).permute(1, 0), RESULTS, assert_trivial=True)
+    tokens, features = indices(accumulator.shape[1], SPEC.rows, RESULTS)
     # A thread's tokens differ by constants. Said so, each address takes one instruction.
-    own, later = tokens % 8 // 2 * 2, layouts.slab_start(SPEC.block_m, sums.shape[1]) + tokens // 8 * 8 + tokens % 2
+    own, later = (
+        tokens % 8 // 2 * 2,
+        layouts.subtile_start(SPEC.block_m, accumulator.shape[1]) + tokens // 8 * 8 + tokens % 2,
+    )
     present, rows = later < segment.height - own, segment.first_m + own + later.to(gl.int64)
     if SPEC.overhang:
         present &= later >= segment.skipped - own
-    columns = segment.first_n + GROUP * SPEC.rows + features
+    columns = segment.first_n + WARPGROUP * SPEC.rows + features
     if SPEC.fp8 or SPEC.fp16:
         # Of the weights' factor, what would take a sum out of fp32's range waits until x's has been applied.
         exponents = row_scales - (E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
@@ -111,6 +119,6 @@ def finish_slab(
     addend = None if bias is None else gl.convert_layout(bias, gl.SliceLayout(0, RESULTS), assert_trivial=True)[None, :]
     if EPILOGUE.gates:
         gated = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
-        _store_gated(gated, layouts.slab_start(SPEC.block_m, sums.shape[1]), segment, output, GROUP, SPEC)
+        _store_gated(gated, layouts.subtile_start(SPEC.block_m, accumulator.shape[1]), segment, output, WARPGROUP, SPEC)
     else:
         finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)

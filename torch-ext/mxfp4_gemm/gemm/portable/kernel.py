@@ -18,7 +18,7 @@ from .weights import Corner
 @triton.jit(do_not_specialize=["m", "steps"])
 def portable_kernel(
     x: tl.tuple,
-    plane_stride: tl.tensor,
+    term_stride: tl.tensor,
     x_row_scales: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
@@ -56,8 +56,8 @@ def portable_kernel(
                 present &= k + columns < SPEC.x_columns
             pointers = element(x, x_rows[None, :], columns) + k * x.column_stride
             weights = decode(packed, nibble, SPEC)
-            if plane_stride is not None:
-                total = tl.dot(weights, tl.load(pointers + plane_stride, mask=present, other=0.0), total)
+            if term_stride is not None:
+                total = tl.dot(weights, tl.load(pointers + term_stride, mask=present, other=0.0), total)
             total = tl.dot(weights, tl.load(pointers, mask=present, other=0.0), total)
     total = restore(total, w_scales, first_n, x_row_scales, x_rows, rows < end, SPEC)
     rows, outputs = rows[:, None], features[None, :]

@@ -1,4 +1,4 @@
-"""NVIDIA's decode: each pair of tiny floats is multiplied by its block's factor.
+"""NVIDIA's decode: each pair of unscaled floats is multiplied by its block's factor.
 
 Every step from a load to an operand is elementwise, so Triton takes the packed words from shared memory straight into
 the threads that multiply them. A `join`, or a load of single bytes, makes it copy each register of x again.
@@ -7,12 +7,12 @@ the threads that multiply them. A `join`, or a load of single bytes, makes it co
 import triton
 import triton.language as tl
 
-from ..addresses import library_scale_offsets
+from ..addresses import cublas_scale_offsets
+from ..bit_decode import BF16_HEADROOM, FP16_SCALE, LARGEST_FP16_EXPONENT, as_unscaled_bf16, as_unscaled_fp16
 from ..codec import UNIT_SCALE, scale_value
-from ..tiny import BF16_HEADROOM, FP16_SCALE, LARGEST_FP16_EXPONENT, as_tiny_bf16, as_tiny_fp16
 from .weights import Corner, load_runs, load_scales, load_words
 
-_TINY = tl.constexpr(126)  # a tiny bf16 is its value over 2 to this power
+_UNSCALED_EXPONENT = tl.constexpr(126)  # an unscaled bf16 is its value over 2 to this power
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _factors(scales: tl.tensor, BYTE: tl.constexpr, row_scales: tl.tensor, SPEC:
     if SPEC.fp16:  # only blocks of zeros come out too high, or wrap around
         bits = tl.minimum((scale + (LARGEST_FP16_EXPONENT - row_scales)).to(tl.uint32), LARGEST_FP16_EXPONENT) << 10
     elif SPEC.moderate_scales:  # two bytes at once. A block of zeros may carry into the sign, and is zeros still
-        pair = (scales >> BYTE % 2 * 8 & 0x00FF00FF) + (_TINY - BF16_HEADROOM) * 0x10001 << 7
+        pair = (scales >> BYTE % 2 * 8 & 0x00FF00FF) + (_UNSCALED_EXPONENT - BF16_HEADROOM) * 0x10001 << 7
         bits = pair >> BYTE // 2 * 16
     else:
         bits = scale_value(scale).to(tl.int32, bitcast=True) >> 16
@@ -49,7 +49,7 @@ def _factors(scales: tl.tensor, BYTE: tl.constexpr, row_scales: tl.tensor, SPEC:
 @triton.jit
 def load_row_scales(w_scales: tl.tensor, first_n: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     rows = tl.minimum(first_n + tl.arange(0, SPEC.block_n)[:, None], SPEC.n - 1)
-    offsets = library_scale_offsets(rows // 64 * 64, SPEC.w_scales) // 2 + rows % 64
+    offsets = cublas_scale_offsets(rows // 64 * 64, SPEC.w_scales) // 2 + rows % 64
     return tl.load(w_scales.to(tl.pointer_type(tl.int16)) + offsets).to(tl.int32)
 
 
@@ -57,7 +57,7 @@ def load_row_scales(w_scales: tl.tensor, first_n: tl.tensor, SPEC: tl.constexpr)
 def load(corner: Corner, row_scales: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     rows, places = tl.arange(0, SPEC.block_n)[:, None], tl.arange(0, SPEC.block_k // 4)[None, :]
     words = load_words(corner, rows, places // 8, places % 8, tl.int16, SPEC)
-    if SPEC.w.layout == "woven":
+    if SPEC.w.layout == "tiled128":
         scales = load_runs(corner, rows, 4 * tl.arange(0, SPEC.block_k // 128)[None, :], SPEC)
     else:
         scales = load_scales(corner, rows, tl.arange(0, SPEC.block_k // 32)[None, :], SPEC)
@@ -68,10 +68,10 @@ def load(corner: Corner, row_scales: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
 def decode(step: tl.tuple, NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     HALF: tl.constexpr = tl.float16 if SPEC.fp16 else tl.bfloat16
     words, scales, row_scales = step
-    values = (as_tiny_fp16(words) if SPEC.fp16 else as_tiny_bf16(words))[NIBBLE].to(HALF, bitcast=True)
+    values = (as_unscaled_fp16(words) if SPEC.fp16 else as_unscaled_bf16(words))[NIBBLE].to(HALF, bitcast=True)
     if not (SPEC.fp16 or SPEC.moderate_scales):  # 2^126 times the scale may not be a bf16
-        values = _multiply(values, tl.full(values.shape, 2.0**_TINY, HALF), SPEC)
-    factors = _factors(scales, NIBBLE if SPEC.w.layout == "woven" else 0, row_scales, SPEC)
+        values = _multiply(values, tl.full(values.shape, 2.0**_UNSCALED_EXPONENT, HALF), SPEC)
+    factors = _factors(scales, NIBBLE if SPEC.w.layout == "tiled128" else 0, row_scales, SPEC)
     return _multiply(values, factors.to(HALF, bitcast=True), SPEC)
 
 

@@ -28,7 +28,7 @@ def decode(step: tl.tuple, NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def columns_of(NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    """Of a step's x, those that meet this nibble of each word. For raw weights a pass has woven x."""
+    """Of a step's x, those that meet this nibble of each word. For raw weights a pass has interleaved x."""
     QUARTER: tl.constexpr = 8 if SPEC.w.layout == "tiled" else 32
     words = tl.arange(0, SPEC.block_k // 4)
     columns = words // QUARTER * (4 * QUARTER) + NIBBLE * QUARTER + words % QUARTER

@@ -22,9 +22,9 @@ def test_the_runs_cover_every_step_evenly_and_few_share_a_tile(rows, columns, st
     config = Config(route="bf16", block_m=16, splits=splits, resident=resident, held_waves=held_waves)
     problem = tuning.example("weight_only", "tiled", 16 * rows, 64 * columns, 128 * steps)
     grid = grid_of(config, problem, H100, rows)
-    work = grid.deal
-    runs = [work.length + (sharer < work.longer) for sharer in range(work.sharers)]
-    assert work.sharers <= grid.programs <= H100.units * resident and work.longer < work.sharers
+    work = grid.partition
+    runs = [work.length + (program < work.longer) for program in range(work.stream_k_programs)]
+    assert work.stream_k_programs <= grid.programs <= H100.units * resident and work.longer < work.stream_k_programs
     assert work.waves * grid.programs * steps + sum(runs) == rows * columns * steps
     ends = [0, *itertools.accumulate(runs)]
     tiles = (tile for begin, end in itertools.pairwise(ends) for tile in range(begin // steps, -(-end // steps)))

@@ -1,4 +1,4 @@
-"""Makes tiny 16-bit floats of nibbles with bit operations alone, so that one multiplication then decodes two weights.
+"""Makes unscaled 16-bit floats of nibbles by bit operations alone, so that one multiplication decodes two weights.
 
 These are PTX, for any NVIDIA GPU. In result i, each 16 bits come from nibble i of the same 16 bits of `words`.
 """
@@ -13,7 +13,7 @@ LARGEST_FP16_EXPONENT = tl.constexpr(30)
 
 
 @triton.jit
-def as_tiny_fp16(words: tl.tensor) -> tuple[tl.tensor, ...]:
+def as_unscaled_fp16(words: tl.tensor) -> tuple[tl.tensor, ...]:
     # With its sign at bit 15 and its other bits at 11-9, a nibble is an fp16 of its value times 2^-14.
     return tl.inline_asm_elementwise(
         """{ .reg .b32 signs, others, even, odd;
@@ -30,7 +30,7 @@ def as_tiny_fp16(words: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def as_tiny_bf16(words: tl.tensor) -> tuple[tl.tensor, ...]:
+def as_unscaled_bf16(words: tl.tensor) -> tuple[tl.tensor, ...]:
     # With its sign at bit 15 and its other bits at 8-6, a nibble is a bf16 of its value times 2^-126. One bit-select,
     # (a & c) | (b & ~c), gives both nibbles of a byte that shape, four bits apart.
     return tl.inline_asm_elementwise(

@@ -10,7 +10,7 @@ captured graph stays right when other weights are loaded.
 import triton
 import triton.language as tl
 
-from ..addresses import data_offsets, library_scale_offsets, scale_offsets, summary_offset
+from ..addresses import cublas_scale_offsets, data_offsets, scale_offsets, summary_offset
 from ..dependent_launch import begin_pass
 from .fp8 import SHARED_X_SCALE, look_up, power_of_two
 
@@ -54,7 +54,7 @@ def narrow_weights_kernel(
     begin_pass(DEPENDENT)
     words = (w + data_offsets(first, run * 64, W)).to(tl.pointer_type(tl.int32)) + 4 * blocks + tl.arange(0, 4)[None, :]
     scales = tl.load(w_scales + scale_offsets(first, run * 4, W_SCALES) + blocks).to(tl.int32)
-    row_scales = tl.load(w_scales + library_scale_offsets(first + blocks // 4, W_SCALES)).to(tl.int32)
+    row_scales = tl.load(w_scales + cublas_scale_offsets(first + blocks // 4, W_SCALES)).to(tl.int32)
     # Only blocks of zeros lie outside these limits.
     unit = (tl.minimum(tl.maximum(scales - row_scales + _E4M3_SCALE, 1), _E4M3_SCALE) << 23).to(
         tl.float32, bitcast=True
@@ -97,9 +97,7 @@ def rescale_kernel(
         shared = tl.load(summary + SHARED_SCALE).to(tl.int32)
         for start in range(0, N, _RESCALED_AT_ONCE):
             columns = start + tl.arange(0, _RESCALED_AT_ONCE).to(tl.int64)
-            shifts = (
-                tl.load(w_scales + library_scale_offsets(columns, W_SCALES), mask=columns < N).to(tl.int32) - shared
-            )
+            shifts = tl.load(w_scales + cublas_scale_offsets(columns, W_SCALES), mask=columns < N).to(tl.int32) - shared
             places = y + tl.program_id(0).to(tl.int64) * N + columns
             # The weights' factor comes first: it can't take a value out of fp32's range, and x's may.
             values = tl.load(places, mask=columns < N).to(tl.float32) * power_of_two(shifts) * power_of_two(x_shift)

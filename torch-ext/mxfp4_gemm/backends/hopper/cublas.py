@@ -6,8 +6,8 @@ import torch
 
 from ...formats.sizes import cdiv, next_power_of_two, round_up
 from ...formats.tiled import TILE_K, TILE_ROWS
+from ...gemm.hopper.cublas import narrow_weights_kernel, rescale_kernel
 from ...gemm.hopper.fp8 import narrow_x_kernel
-from ...gemm.hopper.library import narrow_weights_kernel, rescale_kernel
 from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Buffer, Plan, Pointer, ScaledMatmul, Target, chain, strided
 from ...spec.problem import Addressing, Problem
@@ -24,7 +24,7 @@ def shares_factors(problem: Problem) -> bool:
     return problem.epilogue.y.dtype != torch.float16
 
 
-def narrow_x(problem: Problem, target: Target, for_library: bool = False) -> Plan:
+def narrow_x(problem: Problem, target: Target, for_cublas: bool = False) -> Plan:
     """x as e5m2 in "staged", and its row scales in "x_row_scales"."""
     m, padded_k = problem.rows, round_up(problem.k, TILE_K)
     block = min(next_power_of_two(padded_k), _WIDEST_ROW_PASS)
@@ -37,12 +37,12 @@ def narrow_x(problem: Problem, target: Target, for_library: bool = False) -> Pla
         x=strided(problem.x.values),
         out=Pointer("staged"),
         row_scales=Pointer("x_row_scales"),
-        factors=Pointer("x_factors") if for_library else None,
+        factors=Pointer("x_factors") if for_cublas else None,
         m=m,
         K=problem.k,
         PADDED_K=padded_k,
         CARRY=passes.carry(problem.x),
-        SHARED=for_library and shares_factors(problem),
+        SHARED=for_cublas and shares_factors(problem),
         BLOCK_K=block,
         **passes.rotation_arguments(problem.x),
     )
@@ -50,11 +50,11 @@ def narrow_x(problem: Problem, target: Target, for_library: bool = False) -> Pla
     return plan._replace(buffers=(staged, Buffer(name="x_row_scales", shape=(m,), dtype=torch.uint8)))
 
 
-def why_not_library(problem: Problem) -> str | None:
+def why_not_cublas(problem: Problem) -> str | None:
     y = problem.epilogue.y
     if problem.stack:
         return "cuBLAS multiplies by one matrix"
-    if not problem.weight_info.fits_library:
+    if not problem.weight_kind.fits_cublas:
         return "the weights' scales are too large or too small for cuBLAS's factors"
     if problem.epilogue.bias is not None or problem.epilogue.activation is not None:
         return "cuBLAS would need another pass for a bias or an activation"
@@ -65,7 +65,7 @@ def why_not_library(problem: Problem) -> str | None:
     return None
 
 
-def library_plan(problem: Problem, target: Target) -> Plan:
+def cublas_plan(problem: Problem, target: Target) -> Plan:
     """Expands the weights, which pays when each is used thousands of times. It leaves wide rows' results wrong."""
     m, n, padded_k, shared = problem.rows, problem.n, round_up(problem.k, TILE_K), shares_factors(problem)
     weight: dict[str, Any] = {"w_scales": Pointer("w_scales"), "N": n, "W_SCALES": problem.w_scales.addressing}
@@ -91,4 +91,4 @@ def library_plan(problem: Problem, target: Target) -> Plan:
         ),
     )
     rescale = passes.single(rescale_kernel, target, m, y=Pointer("y"), x_row_scales=Pointer("x_row_scales"), **weight)
-    return chain(expand, narrow_x(problem, target, for_library=True), product, rescale if shared else Plan())
+    return chain(expand, narrow_x(problem, target, for_cublas=True), product, rescale if shared else Plan())

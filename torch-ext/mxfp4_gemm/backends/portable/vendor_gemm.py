@@ -14,7 +14,7 @@ from .chips import chip_of
 
 TILE: dict[str, Any] = {"block_m": 32, "block_n": 128, "block_k": TILE_K}  # of both passes
 _PANEL_BYTES = 128 << 20  # with its sums
-_FEWEST_TILES = 4  # in a panel that is not the only one. Fewer would leave the library's kernel short of work
+_FEWEST_TILES = 4  # in a panel that is not the only one. Fewer would leave the vendor's GEMM's kernel short of work
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 
@@ -24,11 +24,11 @@ def _most_tiles(problem: Problem) -> int:
 
 def why_not(problem: Problem, target: Target) -> str | None:
     if problem.stack or problem.forced_span:
-        return "the library multiplies by one matrix, and chooses the order of its sums"
-    if passes.planes(problem) > 1:
-        return "the library takes x as one matrix, and these weights don't fit fp16"
+        return "the vendor's GEMM multiplies by one matrix, and chooses the order of its sums"
+    if passes.terms(problem) > 1:
+        return "the vendor's GEMM takes x as one matrix, and these weights don't fit fp16"
     if not (chip_of(target).amd or chip_of(target).multiplies_bf16):
-        return "this GPU's library has no fp32 result from 16-bit operands"
+        return "this GPU's vendor GEMM has no fp32 result from 16-bit operands"
     if _most_tiles(problem) < min(cdiv(problem.n, TILE["block_n"]), _FEWEST_TILES):
         return "a panel and its sums would take too much memory"
     return None
