@@ -1,11 +1,11 @@
-"""What a `matmul` costs besides its time on the GPU: host time, compile time and scratch memory."""
+"""What a call costs besides its time on the GPU: host time, compile time and scratch memory."""
 
 import functools
 import gc
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -15,14 +15,16 @@ import triton
 
 import timing
 from contenders import PRODUCTS
+from expert_workload import ExpertShape, ExpertWorkload
 from workload import Shape, Workload
 
 HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096), Shape(128, 4096, 4096)]
 # These share no kernel with each other, or with anything else in the run.
 FIRST_CALL_SHAPES = {"Weight-only": Shape(16, 4160, 4224), "W4A4": Shape(16, 4224, 4352), "W4A8": Shape(16, 4288, 4480)}
 GROWTH_SHAPES = [Shape(m, 8192, 8192) for m in (1, 10, 100, 1000, 10000)]
-WARMUP_SHAPE = Shape(4096, 6144, 4224)
-_NEW_ROWS = range(6, 4096, 68)  # none begins or ends a size class, so `warmup` has not met them
+WARMUP_SHAPE, WARMUP_LAYER = Shape(4096, 6144, 4224), ExpertShape("gpt-oss-20b", 2048)
+# None ends a size class, so `warmup` has not met them.
+_NEW_ROWS, _NEW_TOKENS = range(6, WARMUP_SHAPE.m, 68), range(3, WARMUP_LAYER.tokens, 34)
 _BURST = 100  # too few calls to fill the launch queue, so the host never waits for the GPU
 
 
@@ -54,19 +56,37 @@ def _first_call_seconds(call: Callable[[], Any]) -> float:
         return round(time.perf_counter() - start, 2)
 
 
-def _warmup(package: ModuleType) -> dict[str, float]:
-    """`warmup` with an empty disk cache, then the host time of the first call at each of some new values of M."""
-    work = Workload(WARMUP_SHAPE)
-    weight = package.prepare_weight(work.data, work.scales)
-    seconds = _first_call_seconds(functools.partial(package.warmup, weight, WARMUP_SHAPE.m))
+def _at_new_sizes(calls: Iterable[Callable[[], Any]]) -> float:
+    """The median host time of calls that are each made once."""
     times = []
-    for m in _NEW_ROWS:
-        x = work.x[:m]
+    for call in calls:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        package.matmul(x, weight)
+        call()
         times.append((time.perf_counter() - start) * 1e6)
-    return {"seconds": seconds, "new_m_microseconds": round(statistics.median(times), 1)}
+    return round(statistics.median(times), 1)
+
+
+@torch.no_grad()
+def _warmups(package: ModuleType) -> dict[str, dict[str, float]]:
+    """`warmup` with an empty disk cache, then the host time of the first call at each of some new values of M."""
+    work, layer = Workload(WARMUP_SHAPE), ExpertWorkload(WARMUP_LAYER)
+    weight, experts = package.prepare_weight(work.data, work.scales), package.Experts(**layer.arguments)
+    _, ids, shares = layer.routings[0]
+    cases = {
+        f"A weight, to M = {WARMUP_SHAPE.m}": (
+            functools.partial(package.warmup, weight, WARMUP_SHAPE.m),
+            [functools.partial(package.matmul, work.x[:m], weight) for m in _NEW_ROWS],
+        ),
+        f"{WARMUP_LAYER.layer}'s experts, to {WARMUP_LAYER.tokens} tokens": (
+            functools.partial(package.warmup, experts, WARMUP_LAYER.tokens, top_k=layer.layer.top_k),
+            [functools.partial(experts, layer.x[:m], ids[:m], shares[:m]) for m in _NEW_TOKENS],
+        ),
+    }
+    return {
+        name: {"seconds": _first_call_seconds(warmup), "new_m_microseconds": _at_new_sizes(calls)}
+        for name, (warmup, calls) in cases.items()
+    }
 
 
 def _layers(package: ModuleType, work: Workload) -> dict[str, Callable[[], Any]]:
@@ -101,7 +121,7 @@ def measure(package: ModuleType) -> dict[str, Any]:
     first_calls = {name: _calls(package, Workload(shape))[name] for name, shape in FIRST_CALL_SHAPES.items()}
     results: dict[str, Any] = {
         "first_call_seconds": {name: _first_call_seconds(call) for name, call in first_calls.items()},
-        "warmup": _warmup(package),
+        "warmup": _warmups(package),
         "host": host(package),
         "growth": [],
     }

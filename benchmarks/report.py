@@ -79,7 +79,10 @@ def costs(results: dict[str, Any]) -> str:
     tables = [
         markdown(["M, N, K: µs on the host", *host_names], host),
         markdown(["Compiling", *modes], [["First call, s", *_cells(seconds, modes)]]),
-        markdown(["`warmup` to M = 4096, s", "Then the first call at a new M, µs"], [_cells(warmup, list(warmup))]),
+        markdown(
+            ["`warmup`", "Seconds", "Then a call at a new M, µs on the host"],
+            [[name, *_cells(figures, list(figures))] for name, figures in warmup.items()],
+        ),
         markdown(["M, N, K", *(f"{mode}, {unit}" for unit in ("µs", "scratch MB") for mode in modes)], growth),
     ]
     return "\n".join(tables)

@@ -32,7 +32,7 @@ from .ops.shuffle import preshuffle
 from .ops.weight import Weight, prepare_weight
 from .self_check import self_check
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 __all__ = [
     "Experts",
