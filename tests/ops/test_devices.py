@@ -39,10 +39,9 @@ OPS = {
     "dequantize": ({"data": W, "scales": S}, X.dtype),
     "e8m0_shuffle": ({"scales": S},),
     "matmul_input_gradient": ({"gradient": Y, "weight": W, "the weight's scales": S}, KIND),
-    "missing_gradient": ({"gradient": Y},),
     "quantize": ({"x": X}, "even", False),
     "shuffle_weight": ({"data": W},),
-    "tripwire": ({"source": Y},),
+    "tripwire": ({"source": Y}, False),
     **{op: (dict(list(tensors.items())[1:]), *others) for op, (tensors, *others) in WRITING.items()},
     **{f"{op}_out": arguments for op, arguments in WRITING.items()},
 }

@@ -42,7 +42,6 @@ class Backend(NamedTuple):
     quantizer: Quantizer
     dependent_launch: bool = False  # its launches may start before the one before them ends
     one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
-    row_limit: Callable[[Problem], int | None] = lambda problem: None  # more rows than this are taken in chunks
     follow_hints: Callable[[Any, Problem, Target], Any] = lambda config, problem, target: config
 
 

@@ -342,6 +342,5 @@ BACKEND = Backend(
     layout=lambda target: SHUFFLED,
     # A lane converts eight values, and 32 rows by 256 columns make one run of shuffled scales.
     quantizer=Quantizer(kernel=quantize_kernel, lanes=64, shuffled_columns=256),
-    row_limit=passes.staged_row_limit,
     follow_hints=follow_hints,
 )

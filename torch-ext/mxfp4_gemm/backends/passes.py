@@ -31,7 +31,7 @@ _REGROUPED_COLUMNS = 128  # see `gemm.orders`
 # For W4A8's pass, which takes whole rows:
 _WIDEST_ROW, _WIDEST_SCAN, _NARROWEST_SHARE, _MOST_ROW_PROGRAMS, _MOST_WARPS = 32768, 8192, 4096, 8, 16
 _MANY_ROWS_PER_WARP, _ROTATED_PER_WARP, _FEW_ROWS_PER_WARP = 2048, 1024, 512  # columns
-_MOST_TERM_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
+_CHUNK_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
 
 
 def single(kernel: Any, target: Target, programs: int | Rows, warps: int = _WARPS, **arguments: Any) -> Plan:
@@ -187,14 +187,10 @@ def stage(problem: Problem, target: Target, multiple: int, order: str | None = N
     return plan._replace(buffers=(staged,))
 
 
-def rows_in(elements: int, k: int) -> int:
-    """The height of a chunk of x that has from `elements` to twice as many."""
-    return max(next_power_of_two(elements // k), _FEWEST_CHUNK_ROWS)
-
-
-def staged_row_limit(problem: Problem) -> int | None:
-    """Two terms are twice x's size. Taking a large x in chunks keeps that scratch inside its bound."""
-    return rows_in(_MOST_TERM_ELEMENTS, problem.k) if terms(problem) > 1 else None
+def row_limit(problem: Problem, rotates: bool) -> int | None:
+    """Two terms of x, or a rotated x beside a staged one, are twice its size. Chunks keep that scratch in its bound."""
+    rows = max(next_power_of_two((_CHUNK_ELEMENTS >> rotates) // problem.k), _FEWEST_CHUNK_ROWS)
+    return rows if (rotates or terms(problem) > 1) and problem.m > rows and not problem.stack else None
 
 
 def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:

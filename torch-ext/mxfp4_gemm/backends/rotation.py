@@ -9,7 +9,6 @@ from ..spec.problem import Problem, dense
 from . import passes
 
 _FUSED_SIDES = (32, 64, 128)  # whatever quantises x applies these itself
-_MOST_ELEMENTS = 1 << 24
 _RUNS, _NARROWEST, _WIDEST = 64, 16, 64  # the tile does not follow M, so neither does the order of its sums
 
 
@@ -20,11 +19,6 @@ def after(problem: Problem) -> Problem:
         return problem
     rotated = dense("rotated", x.values.dtype, problem.m, problem.k)
     return dataclasses.replace(problem, x=x._replace(values=rotated, rotation=None))
-
-
-def row_limit(problem: Problem) -> int:
-    """The rotated x lies beside the backend's own copy. Taking a large x in chunks keeps scratch inside its bound."""
-    return passes.rows_in(_MOST_ELEMENTS, problem.k)
 
 
 def before(plan: Plan, problem: Problem, target: Target) -> Plan:

@@ -1,7 +1,6 @@
 """Makes backward raise through functions that have no gradient, so that none is ever dropped silently."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -24,36 +23,19 @@ def refuse_tangents(tensors: Iterable[torch.Tensor | None]) -> None:
 
 
 # torch.compile traces backward along with forward. Raising inside an op defers the error until backward is run.
-@torch.library.custom_op(add_op_namespace_prefix("missing_gradient"), mutates_args=())
-def _missing_gradient(gradient: torch.Tensor) -> torch.Tensor:
-    raise NotImplementedError(_MESSAGE)
-
-
-@_missing_gradient.register_fake
-def _(gradient: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(gradient)
-
-
 @torch.library.custom_op(add_op_namespace_prefix("tripwire"), mutates_args=())
-def _tripwire(source: torch.Tensor) -> torch.Tensor:
+def _tripwire(source: torch.Tensor, backward: bool) -> torch.Tensor:
     """A zero that depends on `source`, and whose backward raises."""
+    if backward:
+        raise NotImplementedError(_MESSAGE)
     return source.new_zeros(())
 
 
-@_tripwire.register_fake
-def _(source: torch.Tensor) -> torch.Tensor:
-    return source.new_empty(())
-
-
-def _keep_shape(ctx: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
-    ctx.shape = inputs[0].shape
-
-
-def _backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-    return _missing_gradient(gradient).expand(ctx.shape)
-
-
-_tripwire.register_autograd(_backward, setup_context=_keep_shape)
+_tripwire.register_fake(lambda source, backward: source.new_empty(()))
+_tripwire.register_autograd(
+    lambda ctx, gradient: (_tripwire(gradient, True).expand(ctx.shape), None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "shape", inputs[0].shape),
+)
 
 
 def refuse_backward(result: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
@@ -61,5 +43,5 @@ def refuse_backward(result: torch.Tensor, *sources: torch.Tensor | None) -> torc
     for source in sources:
         # A source on another device is for the op to refuse.
         if source is not None and torch.is_grad_enabled() and source.requires_grad and source.device == result.device:
-            result[..., :0].add_(_tripwire(source))  # an empty slice: it joins the history and writes nothing
+            result[..., :0].add_(_tripwire(source, False))  # an empty slice: it joins the history and writes nothing
     return result

@@ -83,16 +83,15 @@ def _gemm(problem: Problem, target: Target | None, device: torch.device) -> Plan
         return Planned(
             run=lambda tensors, m: gemm(dataclasses.replace(problem, m=m), tensors), result=cpu.result_of(problem)
         )
-    from ..backends import rotation, transposed  # these need Triton
+    from ..backends import passes, rotation, transposed  # these need Triton
 
     if problem.transposed:
         return _on_gpu(transposed.plan(problem, target), target, device, f"{work}, transposed")
     module, rest = backends.module_of(target), rotation.after(problem)
     config = choose_config(rest, target)
     plan = rotation.before(module.plan(rest, target, config), problem, target)
-    limit = module.BACKEND.row_limit(problem) if rest is problem else rotation.row_limit(problem)
-    chunked = limit and problem.m > limit and plan.result == "y" and not problem.stack
-    return _on_gpu(plan, target, device, f"{work}; tile: {config}")._replace(row_limit=limit if chunked else None)
+    limit = passes.row_limit(problem, rotates=rest is not problem) if plan.result == "y" else None
+    return _on_gpu(plan, target, device, f"{work}; tile: {config}")._replace(row_limit=limit)
 
 
 def _layer(layer: ExpertLayer, target: Target | None, device: torch.device) -> Planned:

@@ -13,5 +13,4 @@ BACKEND = Backend(
     quantizer=passes.ARITHMETIC_QUANTIZER,
     dependent_launch=True,
     one_sum_order=True,
-    row_limit=passes.staged_row_limit,
 )

@@ -11,5 +11,4 @@ __all__ = ["BACKEND", "Config", "default_config", "plan", "why_illegal"]
 BACKEND = Backend(
     layout=lambda target: TILED if chip_of(target).amd else TILED_128,
     quantizer=passes.ARITHMETIC_QUANTIZER,
-    row_limit=passes.staged_row_limit,
 )
