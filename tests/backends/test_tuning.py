@@ -247,7 +247,7 @@ def test_an_entry_serves_one_architecture(path, monkeypatch, arch, applies):
     problem = tuning.example("weight_only", "tiled128", 16, 4096, 4096)
     monkeypatch.setenv(tuning.VARIABLE, str(path))
     plan = plan_of(problem, backends.target_of(arch, 108))
-    assert (plan.launches[0].grid == (128, 4, 1)) == applies
+    assert (plan.launches[0].sized().grid == (128, 4, 1)) == applies
 
 
 # For each backend: its layout of prepared weights, and a config for each product that its heuristic would not choose.
