@@ -1,7 +1,7 @@
 """stock_vllm.py PROMPTS FOLDER...: opens each folder in vLLM on a CPU, without the plugin, and saves vllm.json in it.
 
 That has the logits, or the error. vLLM's own code reads the config and places each tensor. It has no MXFP4 kernel for a
-CPU, so plain torch multiplies by what it has loaded, and quantises no input.
+CPU, so plain torch multiplies by what it has loaded.
 """
 
 import json
@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 
 import oracle
+
+OPTIONS = {"kv_cache_dtype": "bfloat16"}  # a CPU has no FP8 cache
 
 
 def linear(layer, x, bias=None):
@@ -55,6 +57,7 @@ def supply_kernels():
     )
     from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a4_mxfp4
     from vllm.model_executor.layers.quantization.compressed_tensors.transform.module import HadamardTransform
+    from vllm.model_executor.layers.quantization.utils import mxfp4_utils
     from vllm.model_executor.models import registry
 
     def start(method, moe, *_, **__):
@@ -78,11 +81,12 @@ def supply_kernels():
         method.is_monolithic = False
         method.process_weights_after_loading = method.get_fused_moe_quant_config = lambda method, layer: None
     _custom_ops.hadacore_transform, HadamardTransform.cpu_linear = hadamard, staticmethod(F.linear)
+    mxfp4_utils.dequant_mxfp4 = lambda data, scales, dtype: oracle.dequantize(data, scales).to(dtype)
     registry._run_in_subprocess = lambda inspect: inspect()  # which only saves time
 
 
 def result(folder, prompts):
-    job = dict(prompts=prompts, tokens=1, options={}, reload=None, refused=(), lengths=(), max_tokens=64)
+    job = dict(prompts=prompts, tokens=1, options=OPTIONS, reload=None, refused=(), lengths=(), max_tokens=64)
     try:
         return {"logits": [each["logits"][0] for each in engine.run(job | {"model": folder})["first"]]}
     except Exception:

@@ -13,7 +13,8 @@ import torch
 
 import mxfp4_gemm as mx
 import oracle
-from model_kit import ROOT, library, stock, tiny
+from model_kit import CHECKPOINTS, ROOT, library, stock, tiny
+from test_configs import built, tensors
 from test_vllm import CPU, HERE, LOOPBACK, ON_GPU, PLAIN, PYTHON
 
 integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
@@ -45,7 +46,7 @@ def mix_products(model):
 
 
 class Kind(NamedTuple):
-    family: str
+    family: str  # or one of the writers' checkpoints
     options: dict = {}
     transformers: str | None = RIGHT  # or else its error
     vllm: str | None = RIGHT
@@ -81,6 +82,8 @@ KINDS = {
     "rotated-head": Kind("llama", {"rotation": 32, "skip": ()}, **OWN_LINEAR),
     "floor": Kind("llama", {"quantize_input": True, "input_rounding": "floor"}, **OWN_LINEAR),
     "conv1d": Kind("gpt2", **OWN_LINEAR),
+    "cache-scales": Kind("llmcompressor-kv"),
+    "static-scales": Kind("quark-w4fp8", plain=True, transformers="[Qq]uark"),
     "plain": Kind("llama", plain=True, **OWN_LINEAR),
     "plain-experts": Kind("qwen3_moe", ONLY_EXPERTS, plain=True, **OWN_EXPERTS),
 }
@@ -93,15 +96,27 @@ class Saved(NamedTuple):
     warnings: str
 
 
+def packed(kind, folder):
+    if (written := CHECKPOINTS / kind.family).exists():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*cache stay unquantised")
+            return (
+                mx.load_quantized(built(written), tensors(written))
+                if kind.plain
+                else integration.from_pretrained(written)
+            )
+    torch.manual_seed(0)
+    source = tiny(kind.family, **SIZES | CHANGES.get(kind.family, {}))
+    unused = {"mtp.fc.weight": torch.randn(128, 256)} if kind.family == "qwen3_next" else {}
+    source.save_pretrained(folder, state_dict=source.state_dict() | unused)
+    if kind.plain:
+        return mx.quantize_model(stock("AutoModelForCausalLM", folder), **kind.options)
+    return integration.from_pretrained(folder, quantization_config=integration.Mxfp4GemmConfig(**kind.options))
+
+
 @torch.no_grad()
 def save(kind, folder):
-    torch.manual_seed(0)
-    tiny(kind.family, **SIZES | CHANGES.get(kind.family, {})).save_pretrained(folder / "float")
-    if kind.plain:
-        model = mx.quantize_model(stock("AutoModelForCausalLM", folder / "float"), **kind.options)
-    else:
-        config = integration.Mxfp4GemmConfig(**kind.options)
-        model = integration.from_pretrained(folder / "float", quantization_config=config)
+    model = packed(kind, folder / "float")
     if kind.change:
         kind.change(model)
     with warnings.catch_warnings(record=True) as caught:
@@ -139,6 +154,7 @@ def distance(actual, expected):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.filterwarnings("ignore:.*cache stay unquantised")
 @torch.no_grad()
 def test_we_open_it_and_have_said_if_others_do_not(name, saved):
     assert torch.equal(integration.from_pretrained(saved[name].folder)(TOKENS).logits[0], saved[name].logits)
@@ -152,7 +168,7 @@ def test_transformers(name, saved):
     library("compressed_tensors")
     kind, folder = KINDS[name], saved[name].folder
     if kind.transformers:
-        with pytest.raises((RuntimeError, ValueError), match=kind.transformers):
+        with pytest.raises((ImportError, RuntimeError, ValueError), match=kind.transformers):
             stock("AutoModelForCausalLM", folder)
         return
     # For gpt-oss it would otherwise download a kernel.
@@ -170,4 +186,5 @@ def test_vllm(name, saved, served):
         assert re.search(KINDS[name].vllm, result.get("error", "")), result.get("error")
     else:
         assert "error" not in result, result["error"]
-        assert distance(torch.tensor(result["logits"]), saved[name].weight_only) < 0.03
+        bound = 0.1 if name == "static-scales" else 0.03  # only there does it round the inputs
+        assert distance(torch.tensor(result["logits"]), saved[name].weight_only) < bound
