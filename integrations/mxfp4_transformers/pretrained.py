@@ -1,6 +1,7 @@
 """`from_pretrained`, which keeps transformers from handing a checkpoint to its writer's own library."""
 
 import copy
+import json
 import os
 from typing import Any
 
@@ -51,4 +52,7 @@ def from_pretrained(
         kwargs = {name: value for name, value in unused.items() if name in kwargs} | hub | own
     # An Auto class may pass on only a part of the config.
     choices = choices.taking(config := copy.deepcopy(config))
-    return auto_class.from_pretrained(name_or_folder, config=config, quantization_config=choices, **kwargs)
+    try:
+        return auto_class.from_pretrained(name_or_folder, config=config, quantization_config=choices, **kwargs)
+    except json.JSONDecodeError as error:  # transformers names the file itself when it is a config
+        raise OSError(f"the index of {name_or_folder}'s shards is not valid JSON ({error})") from error

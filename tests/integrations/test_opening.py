@@ -200,6 +200,7 @@ def test_what_cant_be_run_is_refused_by_name(name, config, state, message, tmp_p
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "00002-of.* is truncated"),
         (lambda path: path.write_bytes(b""), "00002-of.* is truncated"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "00002-of.* git lfs pull"),
+        (lambda path: path.with_name("model.safetensors.index.json").write_text(""), "index .* is not valid JSON"),
     ],
 )
 def test_shards(damage, message, tmp_path):
