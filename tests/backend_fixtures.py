@@ -32,13 +32,17 @@ def plan_of(problem, target):
     return backends.module_of(target).plan(problem, target, planning.choose_config(problem, target))
 
 
+def _poisoned(tensor):
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
+
+
 @contextlib.contextmanager
 def poisoned_allocations():
     """torch.empty fills its result with NaN or 255, so that reading or returning unwritten memory shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     empty = compat.empty_on_gpu  # which that setting doesn't reach
     try:
-        with mock.patch.object(compat, "empty_on_gpu", lambda *arguments: empty(*arguments).fill_(torch.nan)):
+        with mock.patch.object(compat, "empty_on_gpu", lambda *arguments: _poisoned(empty(*arguments))):
             yield
     finally:
         torch.use_deterministic_algorithms(False)

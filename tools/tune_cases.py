@@ -16,6 +16,7 @@ from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.formats import mxfp4
 from mxfp4_gemm.formats.prepared import BY_NAME, pack
 from mxfp4_gemm.formats.shuffled import SCALE_GROUP, pack_scales
+from mxfp4_gemm.runtime import planning
 from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 from workload import Product, Shape, Workload
@@ -119,7 +120,10 @@ class ExpertCase(NamedTuple):
 
 def products_of(call: Call, target: Target) -> dict[tuning.Key, Problem]:
     """The problems that the package looks up in a table when it plans `call`. Nothing is compiled or launched."""
-    with offline.pretend(target, lambda *_: None), mock.patch.object(tuning, "find", wraps=tuning.find) as find:
+    with (
+        offline.pretend(target, lambda *_: None),
+        mock.patch.object(planning, "choose_config", wraps=planning.choose_config) as choose,
+    ):
         call()
-    problems = (asked.args[1] for asked in find.call_args_list)
+    problems = (asked.args[0] for asked in choose.call_args_list)
     return {key: problem for problem in problems if (key := tuning.key_of(problem, target))}

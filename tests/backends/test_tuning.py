@@ -238,7 +238,7 @@ def test_an_entry_overrides_the_shipped_one_for_its_own_shapes_only(path, monkey
     monkeypatch.setenv(tuning.VARIABLE, str(path))
     tuned = plan_of(problem, target)
     assert FUSED in tuning.read(tuning.shipped_path("cdna4"))
-    assert (tuned != untuned) == applies == (tuned.launches[0].grid == (90, 2, 1))
+    assert (tuned != untuned) == applies == (tuned.launches[0].sized().grid == (90, 2, 1))
 
 
 @needs_triton

@@ -233,5 +233,5 @@ def test_a_pages_lines_lead_to_a_folder_that_pipeline_opens(page, tmp_path, monk
     answer = transformers.pipeline("text-generation", str(folder), device="cpu")(
         "w5 w9", max_new_tokens=1, do_sample=False
     )
-    token = names["model"](torch.tensor([[5, 9]])).logits[0, -1].argmax()
+    token = names["model"](torch.tensor([[5, 9]], device=names["model"].device)).logits[0, -1].argmax()
     assert answer[0]["generated_text"].endswith(f"w{token}")

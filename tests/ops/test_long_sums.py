@@ -37,7 +37,7 @@ def test_dense(gpu, k, signs):
     """The rows repeat, so that tiles fill the chip and none has its K split."""
     x, data, scales = operands(16, 64, k, signs)
     y = calls.multiply("w4a8", "prepared", x.repeat(64, 1), data.repeat(33, 1), scales.repeat(33, 1), device=gpu.device)
-    assert error(y, oracle.product(x, data, scales, False)[0].repeat(64, 33)) < 0.01
+    assert error(y, oracle.product(x, data, scales, "fp8")[0].repeat(64, 33)) < 0.01
 
 
 @LENGTHS

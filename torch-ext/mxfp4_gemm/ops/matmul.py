@@ -69,7 +69,8 @@ def grouped_matmul(
     """
     checks.tensor("offsets", offsets)
     tensors = _operands(x, weight, bias, out) | {"offsets": offsets}
-    checks.rank("x", x.shape, f"(M, {weight._kind.k}), with its rows sorted by expert", 2, 2)
+    if x.dim() != 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected (M, {weight._kind.k}), with rows sorted by expert")
     options = _options(weight._kind, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
     return GROUPED_MATMUL(options, tensors, out)
 
