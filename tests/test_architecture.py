@@ -53,7 +53,7 @@ def faults(name, source):
 def test_every_file_keeps_the_rules():
     assert not [(name, fault) for name, source in SOURCES.items() for fault in faults(name, source)]
     assert {name.partition("/")[0] for name in SOURCES if "/" in name} == set(LEVELS[1:-1])
-    assert len([name for name in SOURCES if "/" not in name]) <= 6
+    assert len([name for name in SOURCES if "/" not in name]) <= 4
 
 
 @pytest.mark.parametrize(

@@ -13,3 +13,5 @@ except ImportError as error:
     ) from error
 
 __all__ = ["Mxfp4GemmConfig", "Mxfp4GemmQuantizer", "from_pretrained"]
+
+Mxfp4GemmConfig.__module__ = Mxfp4GemmQuantizer.__module__ = __name__  # a model's pickle names them

@@ -4,10 +4,10 @@ The files beside this one were made with that version. Never edit them: every la
 """
 
 import copy
-import importlib
 import inspect
+import itertools
 import json
-import operator
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -49,8 +49,8 @@ def breaks(line, function):
 
 @pytest.mark.parametrize("line", SIGNATURES, ids=name_of)
 def test_a_released_call_still_binds(line):
-    importlib.import_module("mxfp4_gemm.experts")
-    assert breaks(line, operator.attrgetter(name_of(line))(mx)) == NEW_DEFAULTS.get(name_of(line), [])
+    function = pkgutil.resolve_name(f"mxfp4_gemm.{name_of(line)}")
+    assert breaks(line, function) == NEW_DEFAULTS.get(name_of(line), [])
     assert "." in name_of(line) or name_of(line) in mx.__all__
 
 
@@ -68,10 +68,11 @@ def test_the_comparison_sees_a_break(function, broken):
     assert breaks("f(a, b=1, *, c=2)", function) == broken
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=itertools.product(DEVICES, ["pickles.pt", "1.1.0/pickles-of-1.0.pt"]), ids="-".join)
 def saved(request):
     """Modules and a Weight, with their state dicts, some inputs and the results that they gave on a CPU."""
-    return torch.load(HERE / "pickles.pt", map_location=request.param, weights_only=False)
+    device, name = request.param
+    return torch.load(HERE / name, map_location=device, weights_only=False)
 
 
 def assert_same_result(actual, expected):

@@ -9,9 +9,11 @@ from .checkpoints.tensors import from_gguf_blocks, read_weights
 from .models.convert import quantize_model
 from .models.load import load_quantized
 from .models.saving import PackedModel
+from .models.stacks import FusedExperts, GroupedExperts
 from .models.warmup import warmup
 from .nn.experts import Experts
 from .nn.linear import Linear
+from .nn.pickles import register as _register_pickles
 from .ops.aiter import (
     batched_gemm_a16wfp4,
     dynamic_mxfp4_quant,
@@ -36,6 +38,8 @@ __version__ = "1.2.0"
 
 __all__ = [
     "Experts",
+    "FusedExperts",
+    "GroupedExperts",
     "Linear",
     "PackedModel",
     "Weight",
@@ -66,3 +70,5 @@ __all__ = [
     "splitk_reduce",
     "warmup",
 ]
+
+_register_pickles(__name__)

@@ -34,6 +34,8 @@ def _slot(matrix: str) -> Slot:
 
 
 class FusedExperts(Experts, FloatNames):
+    """A transformers model's experts, whose gate the kernels have. `quantize_model` and `load_quantized` make it."""
+
     _matrices = _GATED
     _slots = tuple(map(_slot, _GATED))
     _biases = ("gate_up_proj_bias", "down_proj_bias")
@@ -55,14 +57,13 @@ class FusedExperts(Experts, FloatNames):
 
 
 class GroupedExperts(PackedModule, FloatNames):
-    """For any gate or none, a norm after each expert, and a rotation before each projection."""
+    """As `FusedExperts`, for any gate or none, a norm after each expert, and a rotation before each projection."""
 
     def __init__(
         self, original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]
     ) -> None:
         super().__init__(*product)
         self._matrices, self.interleaved = matrices_of(original), is_interleaved(original)
-        self._slots = tuple(map(_slot, self._matrices))
         self._rotations = tuple(f"{matrix}_{ROTATION}" for matrix in self._matrices)
         self.num_experts, self.hidden_size = weights[1][0].shape[:2]
         # The model's own code runs on a copy of its module that has no weights, and this one's children.
@@ -75,6 +76,10 @@ class GroupedExperts(PackedModule, FloatNames):
             self._hold_plain(slot, *pair)
             self.register_parameter(f"{matrix}_bias", getattr(original, f"{matrix}_bias", None))
             self.register_buffer(name, rotation)
+
+    @property
+    def _slots(self) -> tuple[Slot, ...]:  # type: ignore[override]
+        return tuple(map(_slot, self._matrices))
 
     def _project(self, index: int, x: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
         x, rotation = operand(x)[0], self._buffers[self._rotations[index]]

@@ -29,7 +29,7 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
     """
 
     _slots, _rotations, _matrices = (SLOT,), (ROTATION,), ("weight",)
-    _dtype = torch.float32  # that a float weight would have. Pickles of version 1.0 lack it
+    _dtype: torch.dtype  # that a float weight would have
     input_rotation: torch.Tensor | None
 
     def __init__(
@@ -75,10 +75,6 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
         super()._apply(fn, recurse)
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
         return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._buffers.setdefault(ROTATION, None)  # version 1.0 had none
 
     @classmethod
     def from_float(

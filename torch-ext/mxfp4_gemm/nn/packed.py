@@ -18,6 +18,7 @@ from ..formats.prepared import LAYOUTS, PLAIN, WeightKind
 from ..ops.weight import Weight, assemble, prepare_weight
 from ..runtime import graphs
 from ..spec import checks
+from .pickles import upgraded
 
 
 class Slot(NamedTuple):
@@ -82,7 +83,6 @@ class PackedModule(nn.Module):
     _slots: tuple[Slot, ...]
     # Buffers that may be None, one for each slot. Casts leave them as exact as the weights they belong to.
     _rotations: tuple[str, ...] = ()
-    input_rounding = "even"  # pickles of version 1.0 lack it
 
     def __init__(self, quantize_input: bool | str, input_rounding: str) -> None:
         nn.Module.__init__(self)  # not super(): Linear's other base would allocate a float weight
@@ -259,8 +259,7 @@ class PackedModule(nn.Module):
         return state | {"_buffers": state["_buffers"] | stored, "_kinds": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 1.0 stored its empty `_kinds` as `_facts`.
-        super().__setstate__({name: value for name, value in state.items() if name != "_facts"} | {"_kinds": {}})
+        super().__setstate__(upgraded(self, state) | {"_kinds": {}})
         for slot in self._slots:
             self._hold(slot, self._restored(slot, self._buffers))
 
