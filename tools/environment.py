@@ -69,7 +69,7 @@ def borrow_packages(folder: Path) -> None:
 
 def create(folder: Path, borrow: bool) -> None:
     """Make the environment, unless `folder` already holds one that was made the same way."""
-    recipe = json.dumps([sys.base_prefix, sys.version, site_folders() if borrow else []])
+    recipe = json.dumps([sys.base_prefix, sys.version, PIP_WITH_GROUPS, site_folders() if borrow else []])
     record = folder / RECIPE
     if record.exists():
         # The active environment can neither borrow from itself nor be remade.
