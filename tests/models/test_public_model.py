@@ -77,7 +77,7 @@ def test_the_decode_benchmark(tmp_path):
     run_script("benchmarks/decode.py", *options.split(), "--output", tmp_path)
     results = json.loads((tmp_path / "cpu-decode.json").read_text())
     assert results["memory_ratio"] == round(4.25 / 16, 4)
-    assert [results[variant]["graphs_compiled"] for variant in ("bf16", "mxfp4")] == [3, 1]
+    assert [results[variant]["graphs_compiled"] for variant in ("bf16", "mxfp4")] == [3, 3]  # not one a layer
     assert results["mxfp4"]["logit_error"] < 0.02
 
 

@@ -17,7 +17,7 @@ from .cases import check, kernels, pinned_triton
 from .device import MI300, mi300
 from .errors import OutOfBounds, Race
 
-DOCUMENTED_COUNT = 4191
+DOCUMENTED_COUNT = 4193
 
 
 @pytest.mark.parametrize("mode, layout", [*FORMS, ("w4a8", "prepared")])
