@@ -107,7 +107,8 @@ def test_a_new_pickle_names_only_what_is_public(kind):
 
 def run(source, *arguments, path=""):
     command = [sys.executable, "-c", source, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(path)}, capture_output=True, text=True)
+    paths = os.pathsep.join([str(path), os.environ.get("PYTHONPATH", "")])
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
 
