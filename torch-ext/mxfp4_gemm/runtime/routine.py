@@ -53,7 +53,7 @@ class Routine:
     size_class: Callable[[int], int] = sizes.size_class
 
     def as_matrices(self, views: dict[str, Info]) -> dict[str, Info]:
-        return {key: view.as_matrix() if self.by_row and key in ("x", "y") else view for key, view in views.items()}
+        return views | {key: views[key].as_matrix() for key in ("x", "y") if self.by_row and key in views}
 
     def check(self, options: Options, most: int, views: dict[str, Info]) -> Work:
         checks.same_device({self.names.get(key, key): view.device for key, view in views.items()})
@@ -93,16 +93,24 @@ class Routine:
 
 @functools.lru_cache(_MOST_SIGNATURES)
 def _call(routine: Routine, options: Options, *signature: tuple[Any, ...]) -> Call:
-    given = {key: Info(*fields) for key, *fields in signature}
+    given = {fields[0]: Info(*fields[1:]) for fields in signature}
     shape, x = routine.shape(options, given), given["x"]
     m, views = sizes.rows_of(x.shape), routine.as_matrices(given)
-    if views.get("y") == Info(shape=(m, shape[-1]), strides=(shape[-1], 1), dtype=options.dtype, device=x.device):
+    if "y" in views and views["y"] == Info(
+        shape=(m, shape[-1]), strides=(shape[-1], 1), dtype=options.dtype, device=x.device
+    ):
         del views["y"]
     most = routine.size_class(m)
-    tall = [key for key in routine.by_row if key in views and len(views[key].shape) == 2 and views[key].shape[0] == m]
-    largest = views | {key: views[key]._replace(shape=(most, views[key].shape[1])) for key in tall}
-    if not (planned := _plans.get(known := (routine, options, most, *tall, *largest.items()))):
-        reaching = {key: view._replace(extent=checks.extent(*largest[key][:2])) for key, view in views.items()}
+    # The shapes that follow M, for the largest M of its class.
+    tall = {
+        key: (most, views[key].shape[1]) for key in routine.by_row if key in views and views[key].shape[:-1] == (m,)
+    }
+    known = routine, options, most, *tall, *[(key, tall.get(key, view.shape), view[1:]) for key, view in views.items()]
+    if not (planned := _plans.get(known)):
+        reaching = {
+            key: view._replace(extent=checks.extent(tall.get(key, view.shape), view.strides))
+            for key, view in views.items()
+        }
         planned = planning.plan(routine.check(options, most, reaching), x.device)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
