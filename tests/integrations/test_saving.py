@@ -213,7 +213,7 @@ def test_loading_never_holds_the_float_model(family, tmp_path):
         assert 0.9 * size < peak < 1.5 * size + 2 * largest
 
 
-@pytest.mark.parametrize("page", ["docs/transformers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
 def test_a_pages_lines_lead_to_a_folder_that_pipeline_opens(page, tmp_path, monkeypatch):
     library("compressed_tensors")
     transformers, tokenizers = library("transformers"), library("tokenizers")

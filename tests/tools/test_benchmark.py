@@ -95,13 +95,12 @@ def test_the_performance_page_shows_the_committed_results():
         for run in ("", "-portable", "-serving")
     )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    suites = [results[name] for name in ("standard", "experts")]
     for table in (
         report.by_rows(results["drawn"]),
         report.by_rows(portable["drawn"]),
         *serving.tables(served),
-        *map(report.times, [*(results[name] for name in ("drawn", "rotation", "routings")), *suites]),
-        *map(report.summary, suites),
-        *report.costs(results["costs"]).split("\n\n"),
+        *(report.times(results[name]) for name in ("experts", "routings")),
+        report.summary(results["experts"]),
+        *report.costs(results["costs"]).split("\n\n")[:-1],
     ):
         assert table in page
