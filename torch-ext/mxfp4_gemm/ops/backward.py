@@ -1,5 +1,7 @@
 """What the backward passes share: a gradient times the weights, and its sums for each expert."""
 
+from typing import Any
+
 import torch
 
 from ..formats import prepared
@@ -65,10 +67,11 @@ def _describe(
     options: Options, m: int, x: Info, w: Info, w_scales: Info, offsets: Info, y: Info | None = None
 ) -> Problem:
     n, k = options.kind.n, options.kind.k
+    weight: dict[str, Any] = problem.prepared_weight(options.kind, w, w_scales) | {"n": k, "k": n}
     return Problem(
         m=m,
         x=Input(values=operand("x", x)),
-        **dict(problem.prepared_weight(options.kind, w, w_scales), n=k, k=n),
+        **weight,
         epilogue=Epilogue(y=problem.output("out", y, options.dtype, m, k)),
         stack=problem.experts(offsets, w),
         transposed=True,
