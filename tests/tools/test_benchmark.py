@@ -90,9 +90,9 @@ def test_kernels_that_overlap_count_once():
 
 
 def test_the_performance_page_shows_the_committed_results():
-    results, portable, served = (
+    results, costs, portable, served = (
         json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
-        for run in ("", "-portable", "-serving")
+        for run in ("", "-costs", "-portable", "-serving")
     )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
@@ -101,6 +101,6 @@ def test_the_performance_page_shows_the_committed_results():
         *serving.tables(served),
         *(report.times(results[name]) for name in ("experts", "routings")),
         report.summary(results["experts"]),
-        *report.costs(results["costs"]).split("\n\n")[:-1],
+        *report.costs(costs["costs"]).split("\n\n")[:-1],
     ):
         assert table in page
