@@ -20,11 +20,8 @@ def next_power_of_two(value: int) -> int:
 
 def size_class(m: int) -> int:
     """The largest M that shares a plan with `m`. Every power of two ends a class."""
-    top = 1 << (m - 1).bit_length()
-    width = (
-        top if top < _NARROWEST_CLASS else top // (2 * _CLASSES_PER_DOUBLING) & -_NARROWEST_CLASS or _NARROWEST_CLASS
-    )
-    return m + -m % width
+    top = next_power_of_two(m)
+    return min(round_up(m, max(top // 2 // _CLASSES_PER_DOUBLING, _NARROWEST_CLASS)), top)
 
 
 def rows_of(shape: Sequence[int]) -> int:
