@@ -5,6 +5,7 @@ tensor either keeps its plain shape, or is viewed by group, with one tensor row 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,15 @@ SCALE_GROUP = 32
 K_MULTIPLE = 64
 SCALE_COLUMN_PADDING = 8
 SCALE_ROW_PADDING = 256
+
+
+class Piece(NamedTuple):
+    """Views (matrices, rows, bytes) of some of a weight's rows: plain, and where they lie in another layout."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    packed_data: torch.Tensor
+    packed_scales: torch.Tensor
 
 
 def fits(n: int, k: int) -> bool:
@@ -35,6 +45,14 @@ def scales_shape(rows: int, columns: int) -> tuple[int, int]:
     return round_up(rows, SCALE_ROW_PADDING), round_up(columns, SCALE_COLUMN_PADDING)
 
 
+def pad(source: torch.Tensor, row_unit: int, column_unit: int, fill: int = 0) -> torch.Tensor:
+    """A new contiguous tensor, whose last two sizes are multiples of the units."""
+    *leading, rows, columns = source.shape
+    padded = source.new_full((*leading, round_up(rows, row_unit), round_up(columns, column_unit)), fill)
+    padded[..., :rows, :columns] = source
+    return padded
+
+
 def reorder(source: torch.Tensor, dimensions: tuple[int, ...], order: tuple[int, ...]) -> torch.Tensor:
     return source.reshape(dimensions).permute(order).clone(memory_format=torch.contiguous_format)
 
@@ -50,12 +68,11 @@ def unshuffle_data(shuffled: torch.Tensor, rows: int, columns: int) -> torch.Ten
     return reorder(shuffled, dimensions, (0, 2, 1, 3)).view(rows, columns)
 
 
-def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
-    """(N, K/32) bytes, padded, so that each run of 256 holds 8 columns of 32 rows."""
-    rows, columns = scales_shape(*scales.shape)
-    padded = scales.new_full((rows, columns), UNIT_SCALE)
-    padded[: scales.shape[0], : scales.shape[1]] = scales
-    return reorder(padded, (rows // SCALE_GROUP, 2, 16, columns // 8, 2, 4), (0, 3, 5, 2, 4, 1)).view(rows, columns)
+def shuffle_scales(scales: torch.Tensor, row_padding: int = SCALE_ROW_PADDING) -> torch.Tensor:
+    """(..., N, K/32) bytes, padded, so that each run of 256 holds 8 columns of 32 rows."""
+    padded = pad(scales, row_padding, SCALE_COLUMN_PADDING, UNIT_SCALE)
+    dimensions = padded.shape[:-1].numel() // SCALE_GROUP, 2, 16, padded.shape[-1] // 8, 2, 4
+    return reorder(padded, dimensions, (0, 3, 5, 2, 4, 1)).view(padded.shape)
 
 
 def unshuffle_scales(shuffled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
@@ -74,19 +91,18 @@ def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
 
 def pack_scales(scales: torch.Tensor) -> torch.Tensor:
     """Shuffled, in the shape that `shapes` gives."""
-    _, (groups, scale_bytes) = shapes(len(scales), BLOCK * scales.shape[1])
-    return shuffle_scales(scales).view(-1, scale_bytes)[:groups]
+    return shuffle_scales(scales, SCALE_GROUP).unflatten(-2, (-1, SCALE_GROUP)).flatten(-2)
 
 
-def _pack_rows(data: torch.Tensor, scales: torch.Tensor) -> Pair:
-    data_shape, _ = shapes(len(data), 2 * data.shape[1])
-    return shuffle_data(data).view(data_shape), pack_scales(scales)
-
-
-def pack(pieces: list[Pair], kind: WeightKind) -> tuple[list[Pair], WeightKind]:
-    return [_pack_rows(*piece) for piece in pieces], kind
+def pack(pieces: list[Piece], packed_scales: torch.Tensor, kind: WeightKind) -> WeightKind:
+    for piece in pieces:
+        piece.packed_data[:] = shuffle_data(piece.data).view_as(piece.packed_data)
+        piece.packed_scales[:] = pack_scales(piece.scales)
+    return kind
 
 
 def unpack(data: torch.Tensor, scales: torch.Tensor, kind: WeightKind) -> Pair:
-    n, k = kind.n, kind.k
-    return unshuffle_data(data, n, k // 2), unshuffle_scales(scales, n, k // BLOCK).contiguous()
+    leading, blocks = data.shape[:-2], kind.k // BLOCK
+    data = unshuffle_data(data, leading.numel() * kind.n, kind.k // 2).view(*leading, kind.n, -1)
+    scales = unshuffle_scales(scales, scales.shape[:-1].numel() * SCALE_GROUP, blocks).view(*leading, -1, blocks)
+    return data, scales[..., : kind.n, :]

@@ -21,14 +21,15 @@ import torch
 from . import signs
 from .kind import WeightKind
 from .mxfp4 import BLOCK, BLOCK_BYTES, NAN_SCALE, Pair
-from .shuffled import reorder
+from .shuffled import Piece, pad
 from .sizes import cdiv, round_up
 
 TILE_ROWS = 64
 TILE_BLOCKS = 4
 TILE_K = TILE_BLOCKS * BLOCK
 WHEN_ORDINARY = {"moderate_scales": 1, "fits_fp16": 1, "fits_e5m2": 1, "fits_cublas": 1, "mixed_signs": 1}
-_MAGNITUDE_BITS = 0x77  # of a byte's two elements
+# A 64-bit word as 4 x 4 nibbles is transposed by two swaps: of the bits under a mask with those a distance above them.
+_SWAPS = (0x0000F0F00000F0F0, 12), (0x00000000FF00FF00, 24)
 _QUARTERS, _SUMMARY_BYTES = 4, 16
 _TRAILER_BYTES = _SUMMARY_BYTES + 2 * TILE_ROWS
 # How many binades below its row scale a scale may lie for the block to be exact in each type. In FP8 it is then normal
@@ -42,41 +43,41 @@ _MODERATE_SCALES = range(9, 136)
 _UNREADABLE_SCALE = _MODERATE_SCALES.stop
 
 
-def _transpose_nibbles(data: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    nibbles = torch.stack([data & 15, data >> 4], dim=-1)
-    pairs = nibbles.view(-1, rows, columns).mT.reshape(*data.shape, 2)
-    return pairs[..., 0] | pairs[..., 1] << 4
+def _transpose_nibbles(data: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    words = data.view(torch.int64)
+    for mask, distance in _SWAPS:
+        words ^= (words >> distance).bitwise_xor_(words).bitwise_and_(mask).mul_(1 + (1 << distance))
+    return data
 
 
-def _tile(matrix: torch.Tensor, width: int) -> torch.Tensor:
-    """`width` is a tile's, in bytes."""
-    rows, columns = round_up(matrix.shape[0], TILE_ROWS), round_up(matrix.shape[1], width)
-    padded = matrix.new_zeros((rows, columns))
-    padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-    tiles = reorder(padded, (rows // TILE_ROWS, TILE_ROWS, columns // width, width), (0, 2, 1, 3))
-    return tiles.view(rows // TILE_ROWS, columns * TILE_ROWS)
+def _by_tile(padded: torch.Tensor, width: int) -> torch.Tensor:
+    """A view (..., rows of tiles, tiles, 64, width) of padded plain matrices."""
+    return padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, TILE_ROWS)).transpose(-3, -2)
 
 
-def _untile(tiles: torch.Tensor, width: int, rows: int, columns: int) -> torch.Tensor:
-    groups, runs = tiles.shape[0], tiles.shape[1] // (TILE_ROWS * width)
-    padded = reorder(tiles, (groups, runs, TILE_ROWS, width), (0, 2, 1, 3)).view(groups * TILE_ROWS, runs * width)
-    return padded[:rows, :columns]
+def _by_quarter(padded: torch.Tensor, run: int) -> torch.Tensor:
+    """Padded plain data, viewed as 16 bits of each quarter in turn. `_transpose_nibbles` makes tiles of that."""
+    return _by_tile(padded, TILE_K // 2).view(torch.int16).unflatten(-1, (TILE_K // run, _QUARTERS, -1)).mT
 
 
-def _row_ranges(data: torch.Tensor, scales: torch.Tensor) -> Pair:
-    """Each row's largest and lowest scale. A block of zeros is exact at any scale, so it counts for neither."""
-    empty = (data & _MAGNITUDE_BITS).unflatten(1, (scales.shape[1], BLOCK_BYTES)).amax(2) == 0
-    largest, lowest = scales.masked_fill(empty, 0).amax(1), scales.masked_fill(empty, NAN_SCALE).amin(1)
-    return largest[:, None].int(), lowest[:, None].int()
+def _pack_piece(piece: Piece, run: int) -> tuple[torch.Tensor, ...]:
+    """Writes its tiles. Gives each row's largest and lowest scale, the top scale byte, and whether signs are mixed."""
+    data, scales = pad(piece.data, TILE_ROWS, TILE_K // 2), pad(piece.scales, TILE_ROWS, TILE_BLOCKS)
+    quarters, scale_tiles = _by_quarter(data, run), _by_tile(scales, TILE_BLOCKS)
+    piece.packed_data.view(torch.int16).view_as(quarters).copy_(quarters)
+    _transpose_nibbles(piece.packed_data)
+    piece.packed_scales[..., :-_TRAILER_BYTES].view_as(scale_tiles).copy_(scale_tiles)
+    words = data[:, : piece.data.shape[1], : piece.data.shape[2]].view(torch.int64)
+    # A block of zeros is exact at any scale, so it counts for neither end of its row's range.
+    empty = (words[..., 0::2] | words[..., 1::2]).bitwise_and_(signs.MAGNITUDE_BITS) == 0
+    largest, lowest = piece.scales.masked_fill(empty, 0).amax(2), piece.scales.masked_fill(empty, NAN_SCALE).amin(2)
+    return largest.flatten(), lowest.flatten(), scales.max()[None], signs.are_mixed(words)[None]
 
 
-def _trailer(row_scales: torch.Tensor, lowest: torch.Tensor, shared: int, least: int, any_wide: bool) -> torch.Tensor:
-    cublas_scales = torch.where(lowest >= shared - _E4M3_SPAN, shared, row_scales)
-    wide_here = _tile(row_scales - lowest > _E4M3_SPAN, 1).any(1)
-    summary = row_scales.new_zeros((len(wide_here), _SUMMARY_BYTES))
-    summary[:, :3] = summary.new_tensor([shared, least < shared - _E4M3_SPAN, any_wide])
-    summary[:, 3] = wide_here
-    return torch.cat([summary, _tile(cublas_scales, 1), _tile(row_scales, 1)], dim=1).to(torch.uint8)
+def _by_group(values: torch.Tensor) -> torch.Tensor:
+    """A value for each row (..., N), padded to (..., rows of tiles, 64)."""
+    return pad(values[..., None], TILE_ROWS, 1).view(*values.shape[:-1], -1, TILE_ROWS)
 
 
 def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -84,34 +85,43 @@ def shapes(n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (rows, TILE_ROWS * BLOCK_BYTES * blocks), (rows, TILE_ROWS * blocks + _TRAILER_BYTES)
 
 
-def pack(pieces: list[Pair], kind: WeightKind, run: int) -> tuple[list[Pair], WeightKind]:
-    largest, lowest = (torch.cat(parts) for parts in zip(*(_row_ranges(*piece) for piece in pieces), strict=True))
+def pack(pieces: list[Piece], packed_scales: torch.Tensor, kind: WeightKind, run: int) -> WeightKind:
+    largest, lowest, tops, mixed = map(torch.cat, zip(*(_pack_piece(piece, run) for piece in pieces), strict=True))
+    largest, lowest = (ends.short().view(*packed_scales.shape[:-2], kind.n) for ends in (largest, lowest))
     row_scales = (largest.clamp(max=NAN_SCALE - 1) + 1) // 2 * 2
-    shared, least, span = int(row_scales.max()), int(lowest.min()), int((row_scales - lowest).max())
-    if not any((scales == NAN_SCALE).any() for _, scales in pieces):
-        moderate = least >= _MODERATE_SCALES.start and int(largest.max()) < _MODERATE_SCALES.stop
+    spans = row_scales - lowest
+    extremes = row_scales.max(), largest.max(), lowest.min(), spans.max(), tops.max(), mixed.min()
+    shared, most, least, span, top, all_mixed = torch.stack(extremes).tolist()  # the only wait for the device
+    if top != NAN_SCALE:
+        moderate = least >= _MODERATE_SCALES.start and most < _MODERATE_SCALES.stop
         kind = kind._replace(
             moderate_scales=int(moderate),
             fits_fp16=int(span <= _FP16_SPAN),
             fits_e5m2=int(span <= _E5M2_SPAN),
             fits_cublas=int(moderate and least >= _LEAST_CUBLAS_SCALE),
-            mixed_signs=int(torch.stack([signs.are_mixed(data) for data, _ in pieces]).all()),
+            mixed_signs=all_mixed,
         )
-    packed, heights = [], [len(data) for data, _ in pieces]
-    for (data, scales), *ranges in zip(pieces, row_scales.split(heights), lowest.split(heights), strict=True):
-        if kind.moderate_scales:
-            scales = scales.masked_fill(scales == _UNREADABLE_SCALE, NAN_SCALE)
-        trailer = _trailer(ranges[0], ranges[1], shared, least, span > _E4M3_SPAN)
-        if run == TILE_K:
-            trailer[:, _SUMMARY_BYTES:] = _tile(ranges[0].to(torch.int16).view(torch.uint8), 2)
-        tiles = _transpose_nibbles(_tile(data, TILE_K // 2), _QUARTERS, run // _QUARTERS)
-        packed.append((tiles, torch.cat([_tile(scales, TILE_BLOCKS), trailer], dim=1)))
-    return packed, kind
+    if kind.moderate_scales and top >= _UNREADABLE_SCALE:
+        for tiles in (piece.packed_scales[..., :-_TRAILER_BYTES] for piece in pieces):
+            tiles.masked_fill_(tiles == _UNREADABLE_SCALE, NAN_SCALE)
+    summary, by_row = packed_scales[..., -_TRAILER_BYTES:].tensor_split([_SUMMARY_BYTES], -1)
+    summary.zero_()
+    summary[..., 0], summary[..., 1], summary[..., 2] = shared, least < shared - _E4M3_SPAN, span > _E4M3_SPAN
+    summary[..., 3] = _by_group(spans > _E4M3_SPAN).any(-1)
+    if run == TILE_K:
+        by_row[:] = _by_group(row_scales).view(torch.uint8)
+    else:
+        by_row[..., :TILE_ROWS] = _by_group(row_scales.masked_fill(lowest >= shared - _E4M3_SPAN, shared))
+        by_row[..., TILE_ROWS:] = _by_group(row_scales)
+    return kind
 
 
 def unpack(data: torch.Tensor, scales: torch.Tensor, kind: WeightKind, run: int) -> Pair:
-    scales = _untile(scales[:, :-_TRAILER_BYTES], TILE_BLOCKS, kind.n, kind.k // BLOCK).contiguous()
+    rows, blocks = round_up(kind.n, TILE_ROWS), round_up(kind.k // BLOCK, TILE_BLOCKS)
+    plain, plain_scales = (data.new_empty((*data.shape[:-2], rows, width)) for width in (blocks * BLOCK_BYTES, blocks))
+    quarters, scale_tiles = _by_quarter(plain, run), _by_tile(plain_scales, TILE_BLOCKS)
+    quarters.copy_(_transpose_nibbles(data.clone()).view(torch.int16).view_as(quarters))
+    scale_tiles.copy_(scales[..., :-_TRAILER_BYTES].view_as(scale_tiles))
     if kind.moderate_scales:
-        scales.masked_fill_(scales == NAN_SCALE, _UNREADABLE_SCALE)
-    data = _transpose_nibbles(data, run // _QUARTERS, _QUARTERS)
-    return _untile(data, TILE_K // 2, kind.n, kind.k // 2).contiguous(), scales
+        plain_scales.masked_fill_(plain_scales == NAN_SCALE, _UNREADABLE_SCALE)
+    return plain[..., : kind.n, : kind.k // 2], plain_scales[..., : kind.n, : kind.k // BLOCK]
