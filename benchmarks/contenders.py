@@ -3,7 +3,6 @@
 import copy
 import functools
 import importlib.util
-import json
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -67,49 +66,56 @@ def _on_tensors(function: Callable[..., Any], arrange: Callable[..., Any] | None
     return setup
 
 
-def humming_layer(input_config: dict[str, str], data: torch.Tensor, scales: torch.Tensor, m: int) -> tuple[Any, Any]:
-    """Humming's layer for a matrix or a stack, and the keywords for calling it with about `m` rows."""
+def humming_layer(input_config: dict[str, str], pair: mxfp4.Pair, bias: torch.Tensor | None = None) -> Any:
+    """Humming's layer for a matrix or a stack."""
     from humming.layer import HummingLayer
+
+    data, scales = pair
+    with data.device:
+        layer = HummingLayer(
+            data.shape[-2],
+            2 * data.shape[-1],
+            weight_config={"quant_method": "mxfp4"},
+            input_config=dict(input_config),
+            torch_dtype=torch.bfloat16,
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            num_experts=len(data) if data.dim() == 3 else None,
+            has_bias=bias is not None,
+        )
+    layer.load_from_tensors({"weight": data, "weight_scale": scales} | ({} if bias is None else {"bias": bias}))
+    layer.transform()
+    return layer
+
+
+def humming_options(layer: Any, m: int, kind: str) -> dict[str, Any]:
+    """Left alone, it compiles a kernel for every range of M. These keywords give it its own choice for this M."""
     from humming.tune import get_heuristics_config
 
-    kind, experts = ("grouped_contiguous", len(data)) if data.dim() == 3 else ("dense", None)
-    layer = HummingLayer(
-        data.shape[-2],
-        2 * data.shape[-1],
-        weight_config={"quant_method": "mxfp4"},
-        input_config=dict(input_config),
-        torch_dtype=torch.bfloat16,
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-        num_experts=experts,
-    ).to(data.device)
-    layer.load_from_tensors({"weight": data, "weight_scale": scales})
-    layer.transform()
-    # Left alone, it compiles a kernel for every range of M. This is its own heuristic's choice for this M.
-    tuning = json.dumps(get_heuristics_config(layer.humming_config, m, gemm_type=kind))
-    return layer, {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": tuning}
+    tuning = get_heuristics_config(layer.humming_config, m, gemm_type=kind)
+    return {"compute_config": {"gemm_type": kind}, "tuning_config": tuning}
+
+
+def humming_twin(layer: Any) -> Any:
+    twin = copy.copy(layer)
+    twin._parameters = copy.deepcopy(layer._parameters)
+    return twin
 
 
 def _humming(input_config: dict[str, str], work: Workload) -> Maker:
-    layer, options = humming_layer(input_config, work.data, work.scales, work.shape.m)
-
-    def make() -> Call:
-        twin = copy.copy(layer)
-        twin._parameters = copy.deepcopy(layer._parameters)
-        return functools.partial(twin, work.x, **options)
-
-    return make
+    layer = humming_layer(input_config, (work.data, work.scales))
+    return lambda: functools.partial(humming_twin(layer), work.x, **humming_options(layer, work.shape.m, "dense"))
 
 
-def hummings(setup: Callable[..., Maker]) -> list[Contender]:
+def hummings(setup: Callable[..., Maker], tolerance: float, fp8_tolerance: float) -> list[Contender]:
     """In both its modes, where it is installed."""
     if not importlib.util.find_spec("humming") or torch.version.hip:
         return []
     humming = functools.partial(Contender, product=False, variants=({"use_pdl": None}, {"use_pdl": True}))
     return [
-        humming("Humming bf16", functools.partial(setup, {}), tolerance=0.01),
+        humming("Humming bf16", functools.partial(setup, {}), tolerance=tolerance),
         # It rounds x to e4m3, so it approximates the weight-only product.
-        humming("Humming FP8", functools.partial(setup, {"dtype": "float8e4m3"}), tolerance=0.05),
+        humming("Humming FP8", functools.partial(setup, {"dtype": "float8e4m3"}), tolerance=fp8_tolerance),
     ]
 
 
@@ -158,7 +164,7 @@ READ = Contender("Read", _read, None)
 def others() -> list[Contender]:
     """The floor, the vendor's bf16 GEMM, and the peers that are installed."""
     found = [READ, Contender("hipBLAS bf16" if torch.version.hip else "cuBLAS bf16", _dense, False, 0.01)]
-    found += hummings(_humming)
+    found += hummings(_humming, tolerance=0.01, fp8_tolerance=0.05)
     if importlib.util.find_spec("aiter") and torch.version.hip:
         found.append(Contender("aiter", _aiter, True, 0.01))
     return found

@@ -15,7 +15,7 @@ import triton
 
 import timing
 from contenders import PRODUCTS
-from expert_workload import ExpertShape, ExpertWorkload
+from expert_workload import ExpertShape, ExpertWorkload, stack
 from workload import Shape, Workload
 
 HOST_SHAPES = [Shape(1, 4096, 4096), Shape(1, 14336, 4096), Shape(128, 4096, 4096)]
@@ -25,6 +25,7 @@ GROWTH_SHAPES = [Shape(m, 8192, 8192) for m in (1, 10, 100, 1000, 10000)]
 WARMUP_SHAPE, WARMUP_LAYER = Shape(4096, 6144, 4224), ExpertShape("gpt-oss-20b", 2048)
 # None ends a size class, so `warmup` has not met them.
 _NEW_ROWS, _NEW_TOKENS = range(6, WARMUP_SHAPE.m, 68), range(3, WARMUP_LAYER.tokens, 34)
+PREPARED_STACK = (256, 512, 7168)
 _BURST = 100  # too few calls to fill the launch queue, so the host never waits for the GPU
 
 
@@ -72,7 +73,7 @@ def _warmups(package: ModuleType) -> dict[str, dict[str, float]]:
     """`warmup` with an empty disk cache, then the host time of the first call at each of some new values of M."""
     work, layer = Workload(WARMUP_SHAPE), ExpertWorkload(WARMUP_LAYER)
     weight, experts = package.prepare_weight(work.data, work.scales), package.Experts(**layer.arguments)
-    _, ids, shares = layer.routings[0]
+    ids, shares = layer.routings[0]
     cases = {
         f"A weight, to M = {WARMUP_SHAPE.m}": (
             functools.partial(package.warmup, weight, WARMUP_SHAPE.m),
@@ -108,13 +109,25 @@ def host(package: ModuleType) -> list[dict[str, Any]]:
     return rows
 
 
-def _scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
+def scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
     call()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     y = call()
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - y.nbytes
+
+
+def preparation(package: ModuleType) -> dict[str, Any]:
+    """The median time of `prepare_weight` on a stack of experts, until the GPU is done."""
+    pair, times = stack(*PREPARED_STACK, torch.Generator("cuda").manual_seed(0)), []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        package.prepare_weight(*pair)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return {"shape": PREPARED_STACK, "seconds": round(statistics.median(times), 4)}
 
 
 def measure(package: ModuleType) -> dict[str, Any]:
@@ -128,7 +141,7 @@ def measure(package: ModuleType) -> dict[str, Any]:
     for shape in GROWTH_SHAPES:
         work = Workload(shape)
         copies = [_calls(package, work) for _ in range(timing.copies_for(work.weight_bytes))]
-        scratch = {name: _scratch_bytes(call) for name, call in copies[0].items()}
+        scratch = {name: scratch_bytes(call) for name, call in copies[0].items()}
         if wrong := [name for name, mode in PRODUCTS.items() if not work.is_right(copies[0][name](), mode)]:
             raise ArithmeticError(f"{wrong[0]} is wrong at {shape}")
         times = {name: round(timing.microseconds([calls[name] for calls in copies]), 2) for name in PRODUCTS}

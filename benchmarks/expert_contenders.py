@@ -1,83 +1,119 @@
-"""What the benchmark times on a layer of experts. Each call that a contender makes has the next routing."""
+"""What the benchmark times on a layer of experts. Each is the whole layer: from x, ids and weights to y."""
 
+import copy
 import functools
 import itertools
+import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import triton
 
-from contenders import PRODUCTS, READ, Call, Contender, Maker, humming_layer, hummings
-from expert_workload import GATE, TOLERANCE, ExpertWorkload
+import peer_routing
+import timing
+from contenders import PRODUCTS, READ, Call, Contender, Maker, humming_layer, humming_options, humming_twin, hummings
+from expert_workload import GATE, ROUTINGS, TOLERANCE, ExpertWorkload, Layer, Routing
 from workload import Product
 
-_HUMMING_TOLERANCE = 0.05
+# Against the weight-only result. Peers round their sums to bf16, and with FP8 both x and the hidden values to e4m3.
+_PEER_TOLERANCE, _FP8_TOLERANCE = 0.015, 0.08
+_STACKS = ("gate_up", "down")
+_SWIZZLED_EXPERTS = 8  # at a time, as that takes many times their memory
+# In CUDA, of the gate `a` and up `b`, with the fast exponential and division that vLLM asks for.
+_HUMMING_GATE = f"""[](float gate, float up) {{
+    float decay;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(gate * {-GATE.alpha / math.log(2)}f));
+    return __fdividef(gate, 1.f + decay) * (fminf(fmaxf(up, -{GATE.limit}f), {GATE.limit}f) + {GATE.beta}f);
+}}(fminf(a, {GATE.limit}f), b)"""
+
+
+def _in_turn(work: ExpertWorkload, call: Call, weights: Any, clone: Callable[[Any], Any] = copy.deepcopy) -> Maker:
+    """Each call has the next routing, and the next of so many copies that no expert is in the cache at its next use."""
+    count = min(triton.next_power_of_2(timing.copies_for(work.weight_bytes)), ROUTINGS)
+    twin = functools.cache(lambda index: clone(weights) if index else weights)
+    turns = itertools.cycle(enumerate(work.routings))
+    return (functools.partial(call, twin(index % count), routing) for index, routing in turns).__next__
+
+
+def _read(work: ExpertWorkload) -> Maker:
+    make = READ.setup(work)
+    return _in_turn(work, lambda read, _: read(), make(), lambda _: make())
 
 
 def _layer(package: ModuleType, product: Product, work: ExpertWorkload) -> Maker:
     layer = package.Experts(**work.arguments, quantize_input=product).requires_grad_(False)
-    calls = [
-        functools.partial(layer, work.x, ids, shares, expert_map=work.expert_map) for _, ids, shares in work.routings
-    ]
-    return itertools.cycle(calls).__next__
+    return _in_turn(work, lambda twin, routing: twin(work.x, *routing, expert_map=work.expert_map), layer)
 
 
 def _triton_kernels(work: ExpertWorkload) -> Maker:
-    """With the layouts and the constraint that vLLM gives it on Hopper. It starts from the logits."""
+    """With the layouts and the constraint that vLLM gives it on Hopper. It is spared its top-k."""
     from triton_kernels import matmul_ogs, routing, swiglu, tensor
     from triton_kernels.matmul_ogs_details.opt_flags import update_opt_flags_constraints
     from triton_kernels.tensor_details import layout
 
     def laid_out(values: torch.Tensor, choice: Any, **options: Any) -> Any:
-        return tensor.convert_layout(tensor.wrap_torch_tensor(values.mT, **options), choice[0], **choice[1])
+        whole, order = tensor.wrap_torch_tensor(values.mT, **options), choice[0](values.mT.shape, **choice[1])
+        parts = [order.swizzle_data(part.mT).mT for part in values.split(_SWIZZLED_EXPERTS)]
+        whole.storage = tensor.Storage(torch.cat(parts).mT, order)
+        return whole
 
-    def product(name: str, **options: Any) -> Call:
+    def operands(name: str) -> dict[str, Any]:
         data, scales = work.arguments[name]
         scales = F.pad(scales, (0, -scales.shape[-1] % 4))
         scales = laid_out(scales, layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8))
-        return functools.partial(
-            matmul_ogs.matmul_ogs,
-            w=laid_out(data, layout.make_default_matmul_mxfp4_w_layout(mx_axis=1), dtype=tensor.FP4),
-            bias=work.arguments[f"{name}_bias"].float(),
-            precision_config=matmul_ogs.PrecisionConfig(weight_scale=scales),
-            **options,
-        )
+        return {
+            "w": laid_out(data, layout.make_default_matmul_mxfp4_w_layout(mx_axis=1), dtype=tensor.FP4),
+            "bias": work.arguments[f"{name}_bias"].float(),
+            "precision_config": matmul_ogs.PrecisionConfig(weight_scale=scales),
+        }
 
     update_opt_flags_constraints({"split_k": 1})
     function = matmul_ogs.FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit"))
-    gate_up = product("gate_up", fused_activation=matmul_ogs.FusedActivation(function, (GATE.alpha, GATE.limit), 2))
-    down, ranks = product("down"), max(work.layer.among // work.layer.experts, 1)
+    gate, experts = matmul_ogs.FusedActivation(function, (GATE.alpha, GATE.limit), 2), work.layer.experts
+    expected_rows = max(int(work.rows) // experts, 1)
 
-    def call(logits: torch.Tensor) -> torch.Tensor:
-        data, gather, scatter = routing.routing(logits, work.layer.top_k, simulated_ep=ranks)
-        hidden = gate_up(work.x, routing_data=data, gather_indx=gather)
-        return down(hidden, routing_data=data, scatter_indx=scatter, gammas=data.gate_scal)
+    def call(stacks: list[dict[str, Any]], picks: Routing) -> torch.Tensor:
+        (ids, weights), bits, zeros = peer_routing.bitmatrix(picks, experts, work.expert_map)
+        matrix = tensor.Bitmatrix(bits, shape=[len(bits), 32 * bits.shape[1]], scratchpad=zeros)
+        data, gather, scatter = routing.routing_from_bitmatrix(matrix, weights, ids, experts, ids.shape[1])
+        data.expected_tokens_per_expt = expected_rows  # or it would count the padding, and choose too tall a tile
+        multiply = functools.partial(matmul_ogs.matmul_ogs, routing_data=data)
+        hidden = multiply(work.x, **stacks[0], gather_indx=gather, fused_activation=gate)
+        return multiply(hidden, **stacks[1], scatter_indx=scatter, gammas=data.gate_scal)
 
-    return itertools.cycle([functools.partial(call, each.logits) for each in work.routings]).__next__
+    return _in_turn(work, call, [operands(name) for name in _STACKS])
 
 
-def _humming_products(input_config: dict[str, str], work: ExpertWorkload) -> Maker:
-    """Its two grouped GEMMs alone, on rows that are sorted already. That is no layer, so each is checked here."""
-    layouts = [F.pad(work.counts(routing).cumsum(0), (1, 0)).int() for routing in work.routings]
-    rows = [int(layout[-1]) for layout in layouts]
-    products = []
-    for name, k in ("gate_up", work.layer.hidden), ("down", work.layer.inner):
-        data, scales = work.arguments[name]
-        layer, options = humming_layer(input_config, data, scales, round(sum(rows) / len(rows)))
-        x = torch.randn(max(rows), k, device=work.x.device).bfloat16()
-        expert = int(layouts[0].diff().argmax())
-        own = slice(*layouts[0][expert : expert + 2].tolist())
-        expected, y = work.project(x[own], name, expert), layer(x[: rows[0]], expert_layout=layouts[0], **options)
-        if not (y[own] - expected).norm() < _HUMMING_TOLERANCE * expected.norm():
-            raise ArithmeticError(f"its {name} is wrong")
-        products.append((functools.partial(layer, **options), x))
+def _humming(input_config: dict[str, str], work: ExpertWorkload) -> Maker:
+    """The steps of vLLM 0.36's `HummingIndexedExperts`, or with `grouped` those of its `HummingGroupedExperts`."""
+    from humming.forward import may_process_input
 
-    def call(count: int, layout: torch.Tensor, **keywords: Any) -> None:
-        for multiply, x in products:
-            multiply(x[:count], expert_layout=layout, **keywords)
+    layers = [humming_layer(input_config, work.arguments[name], work.arguments[f"{name}_bias"]) for name in _STACKS]
+    sorter = peer_routing.Sorter(work.layer.experts, work.expert_map, work.x.device)
+    top_k, among = work.layer.top_k, work.layer.among or work.layer.experts
+    m = math.ceil(len(work.x) * top_k * work.layer.experts / among)
 
-    return itertools.cycle([functools.partial(call, *each) for each in zip(rows, layouts, strict=True)]).__next__
+    def call(twins: list[Any], routing: Routing, use_pdl: bool | None, grouped: bool = False) -> torch.Tensor:
+        options = [humming_options(layer, m, "grouped_contiguous" if grouped else "indexed") for layer in twins]
+        heights = [each["tuning_config"]["block_shape"][0] for each in options]
+        rows, tiles = sorter.sort(routing.ids, set() if grouped else set(heights))
+        gate: dict[str, Any] = {"activation_type": "binary_interleaved", "activation_impl": _HUMMING_GATE}
+        if grouped:
+            inputs = [{"layout": "scatter", "scatter_idx": rows}, gate | {"num_valid_tokens": sorter.offsets[-1:]}]
+            places: list[dict[str, Any]] = [{"expert_layout": sorter.offsets}] * 2
+        else:
+            inputs = [{}, gate | ({"layout": "scatter", "scatter_idx": rows.view(-1, 1)} if work.layer.among else {})]
+            places = [tiles[height]._asdict() | {"top_k": k} for height, k in zip(heights, (top_k, 1), strict=True)]
+        values = work.x
+        for layer, before, where, tuned in zip(twins, inputs, places, options, strict=True):
+            values, _, scales = may_process_input(layer.humming_config, values, use_pdl=use_pdl, **before)
+            values = layer(values, input_scale=scales, valid_shape_m=m, **where, **tuned)
+        return sorter.weighted_sum(values, rows, routing.weights)
+
+    return _in_turn(work, call, layers, lambda pair: [humming_twin(layer) for layer in pair])
 
 
 def ours(package: ModuleType) -> list[Contender]:
@@ -87,7 +123,11 @@ def ours(package: ModuleType) -> list[Contender]:
     ]
 
 
-def others() -> list[Contender]:
-    """The floor, the layer that gpt-oss runs on in vLLM and transformers, and Humming's products."""
-    products = (each._replace(name=f"{each.name}, GEMMs", product=None) for each in hummings(_humming_products))
-    return [READ, Contender("triton_kernels", _triton_kernels, False, 0.01), *products]
+def others(layer: Layer) -> list[Contender]:
+    """The floor and the peers."""
+    found = [READ._replace(setup=_read), Contender("triton_kernels", _triton_kernels, False, _PEER_TOLERANCE)]
+    for humming in hummings(_humming, _PEER_TOLERANCE, _FP8_TOLERANCE):
+        # On an expert-parallel rank, vLLM prefers the grouped product.
+        grouped = tuple(variant | {"grouped": True} for variant in humming.variants if layer.among)
+        found.append(humming._replace(variants=humming.variants + grouped))
+    return found

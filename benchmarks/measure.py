@@ -15,11 +15,15 @@ from typing import Any, NamedTuple
 import torch
 
 import contenders
+import costs
 import expert_contenders
 import timing
 from contenders import Contender
-from expert_workload import ROUTINGS, ExpertShape, ExpertWorkload
+from expert_workload import LAYERS, ROUTINGS, ExpertShape, ExpertWorkload
 from workload import Shape, Workload
+
+_WORKER_BYTES = 5e9  # of the GPU's memory: a mean layer of experts, a contender's copy, and what making that takes
+_EXPERT_BUDGET_MS = 100
 
 
 class Job(NamedTuple):
@@ -28,6 +32,8 @@ class Job(NamedTuple):
     every_function: bool = False  # of the package
     raw_pair: bool = False
     rotations: bool = False
+    scratch: bool = False  # ours is measured too
+    peers: bool = True
 
 
 @functools.cache
@@ -41,7 +47,8 @@ def load(built: Path | None) -> ModuleType:
 def line_up(package: ModuleType, job: Job) -> tuple[list[Contender], list[Contender], list[Contender]]:
     """The others, ours, and those that are compared only with each other."""
     if isinstance(job.shape, ExpertShape):
-        return expert_contenders.others(), expert_contenders.ours(package), []
+        others = expert_contenders.others(LAYERS[job.shape.layer])
+        return others if job.peers else others[:1], expert_contenders.ours(package), []
     others, ours = contenders.others(), contenders.ours(package, job.every_function)
     if job.rotations:
         return others[:2], ours + contenders.rotations(package), []
@@ -52,19 +59,28 @@ def _workload(shape: Shape | ExpertShape) -> Any:
     return ExpertWorkload(shape) if isinstance(shape, ExpertShape) else Workload(shape)
 
 
+def _call_once(contender: Contender, work: Any) -> None:
+    call = contender.setup(work)()
+    torch.cuda.empty_cache()  # for the other workers, while this one compiles
+    for keywords in contender.variants:
+        call(**keywords)
+
+
 def _compile(built: Path | None, job: Job) -> None:
-    work = _workload(job.shape)
-    for contender in itertools.chain(*line_up(load(built), job)):
-        with contextlib.suppress(Exception):  # it comes up again, and is reported, when the contender is timed
-            call = contender.setup(work)()
-            for keywords in contender.variants:
-                call(**keywords)
-    del work
+    """What fails here is tried again, and reported, when it is timed."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        work = _workload(job.shape)
+        for contender in itertools.chain(*line_up(load(built), job)):
+            with contextlib.suppress(Exception):
+                _call_once(contender, work)
+        del work
     torch.cuda.empty_cache()
 
 
 def compile_ahead(built: Path | None, jobs: Sequence[Job], workers: int) -> None:
     """Fills the caches that Triton and the peers keep on disk. The workers have ended when it returns."""
+    if any(isinstance(job.shape, ExpertShape) for job in jobs):
+        workers = min(workers, max(int(torch.cuda.get_device_properties().total_memory / _WORKER_BYTES), 1))
     with ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("spawn")) as pool:
         for done, _ in enumerate(pool.map(functools.partial(_compile, built), jobs), 1):
             print(f"Compiled {done} of {len(jobs)} shapes", end="\r" if done < len(jobs) else "\n", file=sys.stderr)
@@ -79,14 +95,14 @@ def _check(contender: Contender, work: Workload, y: torch.Tensor) -> None:
 
 
 def _microseconds(contender: Contender, work: Workload, in_model: bool) -> float:
-    make, times = contender.setup(work), []
+    make, times, experts = contender.setup(work), [], isinstance(work, ExpertWorkload)
+    measure = functools.partial(timing.microseconds, budget_ms=_EXPERT_BUDGET_MS) if experts else timing.microseconds
     # Copies are counted by the packed size, so the dense GEMM cycles through more memory than it needs to.
-    count = ROUTINGS if isinstance(work, ExpertWorkload) else timing.copies_for(work.weight_bytes)
-    copies = [make() for _ in range(count)]
+    copies = [make() for _ in range(ROUTINGS if experts else timing.copies_for(work.weight_bytes))]
     for keywords in contender.variants:
         calls = [functools.partial(call, **keywords) for call in copies]
         _check(contender, work, calls[-1]())
-        times.append(timing.after_plain_kernel(calls, work.x) if in_model else timing.microseconds(calls))
+        times.append(timing.after_plain_kernel(calls, work.x) if in_model else measure(calls))
     return round(min(times), 2)
 
 
@@ -106,5 +122,10 @@ def row(package: ModuleType, job: Job) -> dict[str, Any]:
                 raise
             failures[contender.name] = f"{type(error).__name__}: {error}"
             print(f"{contender.name} is left out: {failures[contender.name]}", file=sys.stderr)
-    torch.cuda.empty_cache()  # frees the graphs' pools
-    return {"shape": shape, "microseconds": times, "failures": failures}
+        torch.cuda.empty_cache()  # frees the graphs' pools
+    result: dict[str, Any] = {"shape": shape, "microseconds": times, "failures": failures}
+    if isinstance(work, ExpertWorkload):
+        result |= {"sizes": work.layer[:4], "flops": work.flops}
+    if job.scratch:
+        result["scratch_bytes"] = {each.name: costs.scratch_bytes(each.setup(work)()) for each in ours}
+    return result

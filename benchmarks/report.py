@@ -10,7 +10,7 @@ Suite = dict[str, Any]  # the names in "others" and "ours", and "rows" with a "s
 _ROWS = {"All": (1, math.inf), "M ≤ 32": (1, 32), "M ≥ 128": (128, math.inf), "M ≥ 512": (512, math.inf)}
 _PORTABLE_ROWS = {"All": (1, math.inf), "M ≤ 64": (1, 64), "M > 64": (65, math.inf)}  # its tallest tile
 _GREYS = ("#000000", "#595959", "#8c8c8c", "#bfbfbf")
-_COLOURS = ("#0b5394", "#e69138", "#38761d", "#6fa8dc", "#f9cb9c", "#6aa84f", "#8e7cc3", "#d5a6bd")
+COLOURS = ("#0b5394", "#e69138", "#38761d", "#6fa8dc", "#f9cb9c", "#6aa84f", "#8e7cc3", "#d5a6bd")
 
 
 def speedups(suite: Suite, name: str, peers: Sequence[str]) -> list[float]:
@@ -34,8 +34,8 @@ def _cells(values: dict[str, float], names: Sequence[str], unit: float = 1) -> l
 
 def times(suite: Suite) -> str:
     names = [*suite["others"], *suite["ours"], *suite.get("pair", ())]
-    header = f"{'M, N, K' if len(suite['rows'][0]['shape']) == 3 else 'Layer, tokens'}: µs per call"
-    return markdown([header, *names], [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]])
+    rows = [[_label(row), *_cells(row["microseconds"], names)] for row in suite["rows"]]
+    return markdown(["M, N, K: µs per call", *names], rows)
 
 
 def _mean_and_worst(suite: Suite, name: str, peers: Sequence[str]) -> str:
@@ -122,7 +122,7 @@ def chart(suite: Suite, title: str, path: Path) -> None:
     sweep = len(rows) > 1 and len({tuple(row["shape"][1:]) for row in rows}) == 1
     figure = Figure(figsize=(7.5 if sweep else min(max(6, 1.1 * len(rows)), 18), 4.4), layout="constrained")
     axes = figure.subplots()
-    colours = dict([*zip(suite["others"], _GREYS, strict=False), *zip(suite["ours"], _COLOURS, strict=False)])
+    colours = dict([*zip(suite["others"], _GREYS, strict=False), *zip(suite["ours"], COLOURS, strict=False)])
     (_lines if sweep else _bars)(axes, suite, colours)
     axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)

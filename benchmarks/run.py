@@ -21,12 +21,13 @@ import build  # noqa: E402
 build.write_source_ops()
 
 import drawn  # noqa: E402
+import expert_report  # noqa: E402
 import expert_workload  # noqa: E402
 import report  # noqa: E402
 import workload  # noqa: E402
 from mxfp4_gemm import backends  # noqa: E402
 
-SUITES = ("drawn", "standard", "sweep", "rotation", "experts", "routings", "costs")
+SUITES = ("drawn", "standard", "sweep", "rotation", "experts", "tokens", "costs")
 
 
 def suite_jobs(name: str, arguments: argparse.Namespace) -> list[Any]:
@@ -39,15 +40,29 @@ def suite_jobs(name: str, arguments: argparse.Namespace) -> list[Any]:
         "models": (workload.MODEL_SHAPES, {}),
         "sweep": (workload.SWEEP, {"in_model": True}),
         "rotation": (workload.ROTATION_SHAPES, {"in_model": True, "rotations": True}),
-        "experts": (expert_workload.SHAPES, {}),
-        "routings": (expert_workload.OTHER_ROUTINGS, {}),
+        "experts": (expert_workload.shapes(arguments.seed), {}),
+        "tokens": (expert_workload.SWEEP, {"scratch": True}),
     }[name]
-    return [Job(shape, **options) for shape in shapes]
+    alone = expert_workload.LONG_SWEEP if name == "tokens" else []
+    return [Job(shape, **options) for shape in shapes] + [Job(shape, peers=False, **options) for shape in alone]
+
+
+def show(name: str, suite: report.Suite, device: str, picture: Path) -> None:
+    """Prints a suite's tables, and draws its chart if it has one."""
+    layers = expert_report
+    tables = {
+        "drawn": [report.times, report.by_rows],
+        "experts": [layers.times, layers.failures, layers.by_peer, layers.headline, layers.preparation],
+        "tokens": [layers.times, layers.failures, layers.growth],
+    }.get(name, [report.times, report.summary])
+    print(*(table(suite) for table in tables), sep="\n", flush=True)
+    if importlib.util.find_spec("matplotlib") and name not in ("rotation", "experts"):
+        (layers.chart if name == "tokens" else report.chart)(suite, device, picture)
 
 
 def versions() -> dict[str, str]:
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    wanted = ("triton", "triton-rocm", "kernels", "humming-kernels", "amd-aiter")
+    wanted = ("triton", "triton-rocm", "kernels", "humming-kernels", "flashinfer-python", "amd-aiter")
     return {"torch": str(torch.__version__)} | {name: installed[name] for name in wanted if name in installed}
 
 
@@ -56,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("shapes", nargs="*", type=workload.parse_shape, metavar="M,N,K", help="default: the suite `standard`")
     add("--suite", action="append", choices=[*SUITES, "models", "all"], default=[], help="may be repeated")
-    add("--seed", type=int, default=0, help="draws the shapes of the suite `drawn`")
+    add("--seed", type=int, default=0, help="draws the shapes of the suites `drawn` and `experts`")
     add("--output", type=Path, default=ROOT / "benchmarks" / "results", help="the folder to write to")
     add("--name", help="the files' name (default: the GPU's, then the suites' unless they are all)")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compiler processes; each takes GPU memory")
@@ -97,15 +112,16 @@ def main() -> None:
     for name, own in suites.items():
         for job in own:
             if job not in rows:
-                print(f"[{len(rows) + 1}/{len(jobs)}] {job.shape}", file=sys.stderr, flush=True)
+                print(f"[{len(rows) + 1}/{len(jobs)}] {job.shape}", end=" ", file=sys.stderr, flush=True)
                 rows[job] = measure.row(package, job)
+                print(*rows[job]["microseconds"].values(), file=sys.stderr, flush=True)
         groups = zip(("others", "ours", "pair"), measure.line_up(package, own[0]), strict=True)
         suite: dict[str, Any] = {group: [each.name for each in members] for group, members in groups}
         results[name] = suite = suite | {"backend": backend, "rows": [rows[job] for job in own]}
+        if name == "experts":
+            suite["preparation"] = costs.preparation(package)
         Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")
-        print(report.times(suite), (report.by_rows if name == "drawn" else report.summary)(suite), sep="\n", flush=True)
-        if importlib.util.find_spec("matplotlib") and name not in ("rotation", "routings"):
-            report.chart(suite, device, Path(f"{stem}.{name}.png"))
+        show(name, suite, device, Path(f"{stem}.{name}.png"))
     if "costs" in names:
         results["costs"] = costs.measure(package)
         Path(f"{stem}.json").write_text(json.dumps(results, indent=1) + "\n")

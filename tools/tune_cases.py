@@ -114,7 +114,7 @@ class ExpertCase(NamedTuple):
         ]
         return y, [
             functools.partial(layers[index % len(layers)], work.x, ids, shares, expert_map=work.expert_map, out=y)
-            for index, (_, ids, shares) in enumerate(work.routings)
+            for index, (ids, shares) in enumerate(work.routings)
         ]
 
 

@@ -5,13 +5,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import oracle
+from mxfp4_gemm.formats import mxfp4
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
 
 import drawn  # noqa: E402
+import expert_report  # noqa: E402
+import expert_workload  # noqa: E402
 import report  # noqa: E402
 import serving  # noqa: E402
 from expert_workload import LAYERS, ExpertShape, ExpertWorkload, Layer  # noqa: E402
@@ -77,12 +81,81 @@ def test_one_wrong_element_fails_the_check(product):
 def test_a_layers_expected_result_and_floor(monkeypatch, product):
     monkeypatch.setitem(LAYERS, "Tiny", Layer(experts=3, top_k=2, hidden=64, inner=32, among=6))
     work = ExpertWorkload(ExpertShape("Tiny", 1), "cpu")
-    hit = [len({each for each in ids.flatten().tolist() if each < 3}) for _, ids, _ in work.routings]
+    hit = [len({each for each in ids.flatten().tolist() if each < 3}) for ids, _ in work.routings]
     assert len(set(hit)) > 1 and work.weight_bytes == round(3 * 64 * 32 * 17 / 32 * sum(hit) / 16)
-    work = ExpertWorkload(ExpertShape("Tiny", 40), "cpu")
-    _, ids, weights = work.routings[-1]
+    rows = sum(each < 3 for ids, _ in work.routings for each in ids.flatten().tolist())
+    assert work.flops == round(2 * 3 * 64 * 32 * rows / 16) and hit[-1] == 2
+    monkeypatch.setattr(expert_workload, "_EXPANDED_WEIGHTS", 5 * 64 * 64)
+    work = ExpertWorkload(ExpertShape("Tiny", 200), "cpu")
+    ids, weights = work.routings[-1]
     y = oracle.experts(work.x, ids, weights, **work.arguments, quantize_input=product)
     assert work.error(y, product) < 0.001 < 0.05 < work.error(y.roll(1, 0), product)
+    y[1, 0] = float("nan")  # a token that has no expected result
+    assert not work.is_right(y, product)
+
+
+def test_a_seed_draws_one_count_of_tokens_from_each_part_of_the_range():
+    shapes = expert_workload.shapes(5)
+    assert shapes == expert_workload.shapes(5) != expert_workload.shapes(6) and len(shapes) == 24
+    for index, (name, tokens) in enumerate(shapes):
+        assert 8192 ** (index / 24) - 0.5 <= tokens <= 8192 ** ((index + 1) / 24) + 0.5 and name in LAYERS
+
+
+def test_the_layers_of_experts_are_a_ranks_shards():
+    assert LAYERS["DeepSeek-V3 TP8"] == (256, 8, 7168, 256, 0) and LAYERS["DeepSeek-V3 EP8"] == (32, 8, 7168, 2048, 256)
+    assert all(experts * 3 * hidden * inner * 17 / 32 < 2e9 for experts, _, hidden, inner, _ in LAYERS.values())
+
+
+def test_the_weights_are_gaussian_and_the_routing_is_uneven():
+    work = ExpertWorkload(ExpertShape("", 2000), "cpu", Layer(experts=64, top_k=4, hidden=128, inner=64))
+    weights = mxfp4.dequantize(*(part.flatten(0, 1) for part in work.arguments["gate_up"]))
+    assert weights.std() == pytest.approx(0.02, rel=0.05) and (weights**4).mean() == pytest.approx(4.8e-7, rel=0.15)
+    first, last = (work.counts(work.routings[index]).float() for index in (0, -1))
+    assert first.std() > 0.4 * first.mean() and torch.corrcoef(torch.stack([first, last]))[0, 1] > 0.9
+
+
+def _row(tokens, flops, times, failures=()):
+    times = {"Read": 10, "Weight-only": 20, "W4A8": 10} | times
+    shape = {"shape": ["L", tokens], "sizes": [8, 2, 64, 32], "flops": flops}
+    return shape | {"microseconds": times, "failures": dict(failures), "scratch_bytes": dict.fromkeys(times, 4e6)}
+
+
+LAYER_SUITE = {
+    "others": ["Read", "A", "B bf16", "B FP8"],
+    "ours": ["Weight-only", "W4A8"],
+    "rows": [
+        _row(16, 0, {"A": 80, "B bf16": 90, "B FP8": 5}),
+        _row(513, 12e9, {"B bf16": 20, "B FP8": 80}, {"A": "ValueError: no\nmore"}),
+        _row(20000, 4e9, {}),
+    ],
+}
+
+
+def test_the_experts_headline_takes_the_fastest_peer_that_ran_and_the_larger_limit():
+    assert expert_report.headline(LAYER_SUITE | {"rows": LAYER_SUITE["rows"][:2]}).splitlines()[2:] == [
+        "| Weight-only against the fastest 16-bit peer | 2.00× (1.00×) | 4.00× (4.00×) | - | 1.00× (1.00×) |",
+        "| Weight-only, share of the limit | 61% | 50% | - | 75% |",
+        "| W4A8 against the fastest peer, FP8 included | 1.00× (0.50×) | 0.50× (0.50×) | - | 2.00× (2.00×) |",
+        "| W4A8, share of the limit | 100% | 100% | - | 100% |",
+    ]
+
+
+def test_a_peer_that_fails_is_shown_with_its_reason():
+    assert "| L | 8, 2, 64, 32 | 513 | 15.0 | fails | 20.0 | 80.0 | 20.0 | 10.0 |" in expert_report.times(LAYER_SUITE)
+    assert expert_report.failures(LAYER_SUITE) == "- A fails on L, 513: ValueError: no\n"
+
+
+def test_growth_is_for_each_token():
+    assert expert_report.growth(LAYER_SUITE).splitlines()[2:] == [
+        "| 513 | 39.0 | 19.5 | 7.8 | 7.8 |",
+        "| 20000 | 1.0 | 0.5 | 0.2 | 0.2 |",
+    ]
+
+
+def test_the_chart_of_a_layer_is_written(tmp_path):
+    pytest.importorskip("matplotlib")
+    expert_report.chart(LAYER_SUITE, "GPU", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_kernels_that_overlap_count_once():
@@ -99,8 +172,6 @@ def test_the_performance_page_shows_the_committed_results():
         report.by_rows(results["drawn"]),
         report.by_rows(portable["drawn"]),
         *serving.tables(served),
-        *(report.times(results[name]) for name in ("experts", "routings")),
-        report.summary(results["experts"]),
         *report.costs(costs["costs"]).split("\n\n")[:-1],
     ):
         assert table in page
