@@ -29,6 +29,7 @@ class Contender(NamedTuple):
     variants: tuple[dict[str, Any], ...] = ({},)  # keywords for its call. It gets the best time of them
     back_to_back: bool = False  # even in a suite that puts a plain kernel before each call
     rotation: torch.Tensor | None = None
+    tunes: bool = False  # its setup times kernels, so it must have the GPU to itself
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import itertools
 import math
 from collections.abc import Callable
@@ -21,7 +22,9 @@ from workload import Product
 # Against the weight-only result. Peers round their sums to bf16, and with FP8 both x and the hidden values to e4m3.
 _PEER_TOLERANCE, _FP8_TOLERANCE = 0.015, 0.08
 _STACKS = ("gate_up", "down")
-_SWIZZLED_EXPERTS = 8  # at a time, as that takes many times their memory
+_LAID_OUT_BYTES = 2**26  # of a stack at a time, as the peers take many times that for it
+_FLASHINFER_MULTIPLE = 128  # of H and I
+_FLASHINFER_FP8_FACTOR = 64  # by which its documentation asks to multiply each expert's scale
 # In CUDA, of the gate `a` and up `b`, with the fast exponential and division that vLLM asks for.
 _HUMMING_GATE = f"""[](float gate, float up) {{
     float decay;
@@ -36,6 +39,10 @@ def _in_turn(work: ExpertWorkload, call: Call, weights: Any, clone: Callable[[An
     twin = functools.cache(lambda index: clone(weights) if index else weights)
     turns = itertools.cycle(enumerate(work.routings))
     return (functools.partial(call, twin(index % count), routing) for index, routing in turns).__next__
+
+
+def _at_once(stack: torch.Tensor) -> int:
+    return math.ceil(_LAID_OUT_BYTES / stack[0].nbytes)
 
 
 def _read(work: ExpertWorkload) -> Maker:
@@ -56,7 +63,7 @@ def _triton_kernels(work: ExpertWorkload) -> Maker:
 
     def laid_out(values: torch.Tensor, choice: Any, **options: Any) -> Any:
         whole, order = tensor.wrap_torch_tensor(values.mT, **options), choice[0](values.mT.shape, **choice[1])
-        parts = [order.swizzle_data(part.mT).mT for part in values.split(_SWIZZLED_EXPERTS)]
+        parts = [order.swizzle_data(part.mT).mT for part in values.split(_at_once(values))]
         whole.storage = tensor.Storage(torch.cat(parts).mT, order)
         return whole
 
@@ -116,6 +123,54 @@ def _humming(input_config: dict[str, str], work: ExpertWorkload) -> Maker:
     return _in_turn(work, call, layers, lambda pair: [humming_twin(layer) for layer in pair])
 
 
+def _flashinfer_stack(work: ExpertWorkload, name: str) -> list[torch.Tensor]:
+    """Data, scales and bias, padded as vLLM pads them. All the rows of up come before the gate's."""
+
+    def arranged(values: torch.Tensor, per_element: int, fill: int = 0) -> torch.Tensor:
+        halves = [values[:, 1::2], values[:, 0::2]] if name == "gate_up" else [values]
+        columns = -values.shape[2] % (_FLASHINFER_MULTIPLE // per_element)
+        padding = (0, columns, 0, -halves[0].shape[1] % _FLASHINFER_MULTIPLE)
+        return torch.cat([F.pad(half, padding, value=fill) for half in halves], 1)
+
+    (data, scales), bias = work.arguments[name], work.arguments[f"{name}_bias"][..., None]
+    return [arranged(data, 2), arranged(scales, 32, int(scales.max())), arranged(bias, _FLASHINFER_MULTIPLE)[..., 0]]
+
+
+def _flashinfer(fp8: bool, work: ExpertWorkload) -> Maker:
+    """`cutlass_fused_moe`, with the kernels that its autotuner picks for these tokens. It is spared padding x."""
+    from flashinfer import autotune, fused_moe  # type: ignore[import-not-found]
+
+    operands: dict[str, Any] = {"quant_scales": []}
+    for prefix, name in zip(("fc1", "fc2"), _STACKS, strict=True):
+        data, scales, operands[f"{prefix}_expert_biases"] = _flashinfer_stack(work, name)
+        if fp8:
+            prepare, count = fused_moe.preprocess_moe_weights_for_sm90_mixed_gemm_humming, _at_once(data)
+            parts = map(prepare, data.split(count), scales.split(count))
+            data, scales, of_experts = map(torch.cat, zip(*parts, strict=True))
+            operands["quant_scales"] += [scales.view(torch.int32), of_experts * _FLASHINFER_FP8_FACTOR]
+        else:
+            data = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(data, "fp4")
+            operands["quant_scales"].append(fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(scales))
+        operands[f"{prefix}_expert_weights"] = data
+    ones = torch.ones(work.layer.experts, device=work.x.device)
+    if fp8:
+        operands["quant_scales"].insert(2, ones)  # reserved
+    layer = functools.partial(
+        fused_moe.cutlass_fused_moe,
+        F.pad(work.x, (0, -work.layer.hidden % _FLASHINFER_MULTIPLE)),
+        output_dtype=work.x.dtype,
+        swiglu_alpha=ones * GATE.alpha,
+        swiglu_beta=ones * GATE.beta,
+        swiglu_limit=ones * work.arguments["limit"],
+        ep_size=max(work.layer.among // work.layer.experts, 1),
+        use_w4_group_scaling=True,
+        use_wfp4afp8_humming=fp8,
+    )
+    with autotune(tuning_buckets=(len(work.x),)):
+        layer(*work.routings[-1], **operands)
+    return _in_turn(work, lambda twin, routing: layer(*routing, **twin)[0][:, : work.layer.hidden], operands)
+
+
 def ours(package: ModuleType) -> list[Contender]:
     return [
         Contender(name, functools.partial(_layer, package, product), product, TOLERANCE[product])
@@ -130,4 +185,10 @@ def others(layer: Layer) -> list[Contender]:
         # On an expert-parallel rank, vLLM prefers the grouped product.
         grouped = tuple(variant | {"grouped": True} for variant in humming.variants if layer.among)
         found.append(humming._replace(variants=humming.variants + grouped))
+    if importlib.util.find_spec("flashinfer") and not torch.version.hip:
+        flashinfer = functools.partial(Contender, product=False, tunes=True)
+        found += [
+            flashinfer("FlashInfer bf16", functools.partial(_flashinfer, False), tolerance=_PEER_TOLERANCE),
+            flashinfer("FlashInfer FP8", functools.partial(_flashinfer, True), tolerance=_FP8_TOLERANCE),
+        ]
     return found

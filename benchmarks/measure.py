@@ -71,8 +71,9 @@ def _compile(built: Path | None, job: Job) -> None:
     with contextlib.suppress(torch.OutOfMemoryError):
         work = _workload(job.shape)
         for contender in itertools.chain(*line_up(load(built), job)):
-            with contextlib.suppress(Exception):
-                _call_once(contender, work)
+            if not contender.tunes:
+                with contextlib.suppress(Exception):
+                    _call_once(contender, work)
         del work
     torch.cuda.empty_cache()
 
