@@ -98,7 +98,7 @@ def preparation(suite: Suite) -> str:
 def chart(suite: Suite, title: str, path: Path) -> None:
     """Time against tokens for one layer, and beside it the share of the limit. 16-bit x is solid, and FP8 dashed."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter, PercentFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
     _, *peers = suite["others"]
     rows = [row for row in suite["rows"] if row["microseconds"].keys() & peers] or suite["rows"]
@@ -118,7 +118,9 @@ def chart(suite: Suite, title: str, path: Path) -> None:
         time_axes.loglog(counts, measured, label=name if name in peers else f"mxfp4-gemm, {name}", **style)
         speed_axes.semilogx(counts, [limit(row) / time for row, time in zip(rows, measured, strict=True)], **style)
     time_axes.set_ylabel("µs per layer (lower is better)")
-    time_axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    time_axes.yaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
+    )
     speed_axes.set(ylabel="Speed, of the 16-bit limit (higher is better)", ylim=(0, None))
     speed_axes.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in time_axes, speed_axes:
