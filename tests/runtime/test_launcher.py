@@ -1,67 +1,63 @@
-"""Our direct launches reach the driver just as Triton's own do, on each supported Triton and with no GPU.
+"""Public calls go through Triton's own launchers into stubs of the drivers, on each supported Triton and with no GPU.
 
-MXFP4_TEST_TRITONS names folders with other releases of Triton, as PATH does. `.ci/run` installs them.
+Our direct launches must arrive just as Triton's do. The stub of AMD's runtime also runs them, in the interpreter.
 """
 
-import importlib.metadata
-import os
-import subprocess
-import sys
-from pathlib import Path
+import dataclasses
 
 import pytest
 
+import stubbed_process
 from mxfp4_gemm.runtime.compat import DIRECT_TRITONS
 
 triton = pytest.importorskip("triton")
 
-HERE = Path(__file__).parent
-OTHERS = [folder for folder in os.environ.get("MXFP4_TEST_TRITONS", "").split(os.pathsep) if folder]
-FOLDERS = {
-    package.version.rpartition(".")[0]: package.locate_file("")
-    for package in importlib.metadata.distributions(name="triton", path=[*sys.path, *OTHERS])
-}
 every_triton = pytest.mark.parametrize("release", DIRECT_TRITONS)
+hopper, every_amd_chip = (pytest.mark.parametrize("arch", archs) for archs in (["sm_90"], ["gfx950", "gfx942"]))
 
 
 @pytest.fixture
-def run(tmp_path, release):
-    """Runs a function of `launcher_checks.py` in a new process."""
-    if release not in FOLDERS:
-        assert not OTHERS, f"MXFP4_TEST_TRITONS lacks Triton {release}"
-        pytest.skip(f"needs Triton {release} in MXFP4_TEST_TRITONS")
-    headers = FOLDERS[release] / "triton/backends/nvidia/include"
-    stub = tmp_path / "libcuda.so.1"
-    flags = "-shared", "-fPIC", f"-Wl,-soname,{stub.name}", f"-I{headers}"
-    subprocess.run(["cc", *flags, HERE / "driver_stub.c", "-o", stub], check=True)
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, [FOLDERS[release], HERE, *sys.path])),
-        "LD_PRELOAD": str(stub),
-        "TRITON_LIBCUDA_PATH": str(tmp_path),
-        "TRITON_CACHE_DIR": str(tmp_path / "cache"),
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-
-    def run(call):
-        script = f"import launcher_checks; launcher_checks.{call}"
-        process = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-        assert process.returncode == 0, process.stderr[-4000:]
-
-    return run
+def run(tmp_path, arch, release):
+    """Runs calls of the vendor's checks, all in one new process."""
+    if reason := stubbed_process.why_not(arch, release):
+        assert not stubbed_process.OTHERS, reason
+        pytest.skip(reason)
+    run = stubbed_process.runner(arch, release, tmp_path)
+    checks = f"{stubbed_process.vendor_of(arch).name}_checks"
+    return lambda *calls: run("; ".join([f"import {checks}", *(f"{checks}.{call}" for call in calls)]))
 
 
+@hopper
 @every_triton
-def test_direct_launches_are_tritons_and_a_second_process_compiles_nothing(run, release):
-    run(f"compare({release!r})")
-    run("in_another_order()")
-    run("outlive_tritons_cache()")
+def test_direct_launches_are_tritons_and_a_second_process_compiles_nothing(run):
+    run("compare()")
+    run("in_another_order()", "outlive_tritons_cache()", "an_unknown_triton_gets_its_own_dispatch()")
 
 
+@hopper
 @every_triton
-def test_warmup_compiles_in_threads(run, release):
+def test_warmup_compiles_in_threads(run):
     run("warm_up()")
 
 
-@pytest.mark.parametrize("release", [triton.__version__.rpartition(".")[0]])
-def test_an_unknown_triton_gets_its_own_dispatch(run, release):
-    run("as_unknown()")
+@every_amd_chip
+@every_triton
+def test_the_whole_path_on_rocm(run, arch):
+    run("each_product()", "floats()", "experts()", f"large_route({arch!r})", "past_2_gib()")
+
+
+@pytest.mark.sweep
+@every_amd_chip
+@every_triton
+def test_self_check_passes_on_rocm(run):
+    run("self_check()")
+
+
+@pytest.mark.parametrize("version", ["3.6.0+rocm7.2.0.gitabc", "3.7.1+rocm7.2", "3.8.0+git1234abcd", "3.10.0.dev0"])
+def test_the_compiler_gets_only_options_that_it_has_whatever_its_version_says(monkeypatch, version):
+    from triton.backends.amd.compiler import HIPOptions
+
+    from mxfp4_gemm.gemm.cdna4.quadrants import order
+
+    monkeypatch.setattr(triton, "__version__", version)
+    assert order.options().keys() <= {field.name for field in dataclasses.fields(HIPOptions)}

@@ -61,7 +61,7 @@ def _poisoned_allocations():
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def _library(x, w, sums):
+def vendor_gemm(x, w, sums):
     assert x.dtype == w.dtype and x.itemsize == 2 and sums.dtype == torch.float32
     sums.copy_(x.double() @ w.double().T)
 
@@ -88,7 +88,7 @@ def interpreted(target, edit=None, most_workgroups=None):
         counts = machine.run(text, step.grid, chosen, arguments, waves, lds_bytes, target.arch)
         runs.append(Run(step, compiled, *counts._replace(bytes_loaded=counts.bytes_loaded * count // len(chosen))))
 
-    with offline.pretend(target, start, _library), _poisoned_allocations():
+    with offline.pretend(target, start, vendor_gemm), _poisoned_allocations():
         yield runs
 
 

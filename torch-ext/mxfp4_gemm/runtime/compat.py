@@ -1,10 +1,11 @@
 """Every private name of torch and Triton that the host code uses. Read this file first after an upgrade."""
 
 import ast
+import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ _HOOKS = (
     "_is_full_backward_hook",
 )
 # Where tests compare `launcher_call` with Triton's own dispatch, as the driver sees them.
-DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.8", "3.9"), ("sm_90",)
+DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.7", "3.8", "3.9"), ("sm_90", "gfx950", "gfx942")
 _PAD_WITH_ZEROS, _CACHED_MAPS = 0, 1024
 _TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
@@ -133,22 +134,29 @@ def _encode(fill: Any, box: tuple[Any, ...], columns: int, strides: tuple[int, i
     return fill(address, *box, (rows, columns), strides, _PAD_WITH_ZEROS)
 
 
-def _plain_arguments(launch: Launch, compiled: Any, release: str) -> tuple[Any, ...]:
-    """With each tensor map as the C function takes it: encoded by the driver, and then its sizes and strides."""
+def _tensor_map_arguments(value: TensorMap, form: dict[str, Any]) -> tuple[Any, ...]:
+    """As the C function takes it: encoded by the driver, and then its sizes and strides."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
     from triton.runtime import driver
 
-    utilities, formats, arguments = driver.active.utils, iter(compiled.metadata.tensordesc_meta or ()), []
-    encode = utilities.fill_tma_descriptor if release == "3.6" else utilities.fill_tma_descriptor_tiled
+    utilities, strides = driver.active.utils, (value.row_stride, 1)
+    fill = utilities.fill_tma_descriptor if triton_release() == "3.6" else utilities.fill_tma_descriptor_tiled
+    box = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["block_size"]
+    encoder = functools.partial(_encode, fill, box, value.columns, strides)
+    return Computed(_encoded, (encoder, value.pointer, value.rows)), value.rows, value.columns, *strides
+
+
+def _plain_arguments(launch: Launch, compiled: Any) -> Iterator[Any]:
+    forms = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
     for value in (launch.arguments[name] for name in launch.kernel.arg_names):
-        if type(value) is not TensorMap:
-            arguments.append(value)
-            continue
-        form, shape, strides = next(formats), (value.rows, value.columns), (value.row_stride, 1)
-        box = form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["block_size"]
-        encoder = functools.partial(_encode, encode, box, value.columns, strides)
-        arguments += [Computed(_encoded, (encoder, value.pointer, value.rows)), *shape, *strides]
-    return tuple(arguments)
+        yield from _tensor_map_arguments(value, next(forms)) if type(value) is TensorMap else (value,)
+
+
+def triton_release() -> str:
+    """As "3.6". A vendor's version goes on, as in 3.6.0+rocm7.2.0.gitabc."""
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2])
 
 
 def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tuple[Any, tuple[Any, ...]] | None:
@@ -157,23 +165,22 @@ def launcher_call(launch: Launch, compiled: Any, arch: str, stream: Any) -> tupl
     None where only Triton's own dispatch will do: on a Triton or a GPU for which this call is untested, and for a
     kernel that is instrumented or wants memory from Triton.
     """
-    import triton
-
-    release = ".".join(triton.__version__.split(".")[:2])
-    if compiled is None or release not in DIRECT_TRITONS or arch not in _DIRECT_ARCHS:
+    if compiled is None or triton_release() not in DIRECT_TRITONS or arch not in _DIRECT_ARCHS:
         return None
-    launcher = compiled.run
-    if launcher.global_scratch_size or launcher.profile_scratch_size or compiled.metadata.instrumentation_mode:
+    launcher, no_hooks = copy.copy(compiled.run), (None, None, None)
+    scratch = getattr(launcher, "global_scratch_size", 0) or launcher.profile_scratch_size  # AMD's has both from 3.8
+    if scratch or compiled.metadata.instrumentation_mode:
         return None
-    head = *launch.grid, stream, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl
-    no_scratch, no_hooks = (None, None), (None, None, None)
-    start, arguments = launcher.launch, _plain_arguments(launch, compiled, release)
+    start, calls = launcher.launch, []
     if inspect.isfunction(start):  # it is wrapped in Python that encodes the tensor maps, slowly
         start = inspect.getclosurevars(start).nonlocals["launcher"]
-    if release == "3.6":  # each kernel has a launcher of its own
-        return start, (*head, *no_scratch, compiled.packed_metadata, *no_hooks, *arguments)
-    signature = launcher.arg_annotations, launcher.kernel_signature
-    return start, (*head, compiled.packed_metadata, *no_hooks, *no_scratch, *signature, arguments)
+    # The order of the C function's arguments differs by vendor and by release, and a vendor's build may lie between
+    # two releases. So a copy of Triton's launcher puts them in order, and launches nothing.
+    launcher.launch = lambda *arguments: calls.append((start, arguments))
+    kernel = compiled.function, compiled.packed_metadata
+    launcher(*launch.grid, stream, *kernel, *no_hooks, *_plain_arguments(launch, compiled))
+    (call,) = calls
+    return call
 
 
 def share_members(source: nn.Module, target: nn.Module) -> None:

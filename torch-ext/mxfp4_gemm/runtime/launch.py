@@ -1,5 +1,6 @@
 """Runs a plan on a device's current stream."""
 
+import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ from ..spec.rows import sized
 from . import compat, direct, graphs
 
 _REHEARSING = ContextVar("rehearsing", default=False)
+# For AMD, Triton compiles 32-bit offsets into a tensor whose storage is under 2 GiB. One of fewer bytes than this stays
+# so throughout its size class, in which M less than doubles.
+_MAY_OUTGROW_OFFSETS = 2**29
 
 
 @contextmanager
@@ -111,4 +115,14 @@ class Program:
                 steps.append(call)
                 self._kernels.add(compiled)
         if self._index is not None and len(steps) == len(self.plan.launches):
-            self._repeat = direct.repeater(steps, [buffer for buffer in self.plan.buffers if buffer not in self._kept])
+            repeat = direct.repeater(steps, [buffer for buffer in self.plan.buffers if buffer not in self._kept])
+            sizes = (tensor.untyped_storage().nbytes() for tensor in tensors.values() if tensor is not None)
+            may_outgrow = self._arch.startswith("gfx") and max(sizes) >= _MAY_OUTGROW_OFFSETS
+            self._repeat = functools.partial(self._repeat_up_to, m, repeat) if may_outgrow else repeat
+
+    def _repeat_up_to(self, most: int, repeat: direct.Repeat, tensors: Tensors, m: int, stream: int) -> None:
+        """For more rows than `most`, Triton chooses the kernels again."""
+        if m <= most:
+            return repeat(tensors, m, stream)
+        self._repeat = None
+        return self.run(tensors, m)

@@ -9,6 +9,7 @@ import hashlib
 from typing import Any
 
 import triton
+from triton.backends.amd.compiler import HIPOptions
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import core
@@ -33,20 +34,26 @@ _SOURCE = _DECLARATIONS + "".join(
 )
 # From Triton 3.7 the sums start out in vector registers, so LLVM's usual scheduler sees too few of those, and undoes
 # any order that frees none. Its iterative schedulers don't. In 3.7 only a hint meant for attention selects one.
-_RELEASE = ".".join(triton.__version__.split(".")[:2])
-_SCHEDULERS: dict[str, dict[str, str]] = {"3.6": {}, "3.7": {"schedule_hint": "memory-bound-attention"}}
-_NEWEST_SCHEDULER = {"llvm_fn_attrs": "amdgpu-sched-strategy=iterative-minreg"}
+_BY_HINT = {"schedule_hint": "memory-bound-attention"}
+_BY_ATTRIBUTE = {"llvm_fn_attrs": "amdgpu-sched-strategy=iterative-minreg"}
 # Turns, of one matrix instruction each. The first ones have the address arithmetic beside them.
 _FIRST_READ, _FIRST_COPY = gl.constexpr(1), gl.constexpr(6)
 _READING_SHARE = gl.constexpr(5 / 8)  # of the turns: the rest are for the last read to arrive
 _WAVE_TILE, _PRODUCT_BLOCKS = 32, 4  # two waves' matrix instructions side by side, and the blocks that one takes
 
 
+def _scheduler() -> dict[str, str]:
+    """By the options that the compiler has: a vendor's build may bear the number of a release that it predates."""
+    if triton.__version__.startswith("3.6."):
+        return {}
+    return _BY_ATTRIBUTE if hasattr(HIPOptions, "llvm_fn_attrs") else _BY_HINT
+
+
 def options() -> dict[str, Any]:
     """For the compiler. It takes a library by its path, so that is kept in Triton's cache."""
     cache, name = get_cache_manager(hashlib.sha256(_SOURCE.encode()).hexdigest()), f"{_LIBRARY}.ll"
     path = cache.get_file(name) or cache.put(_SOURCE, name, binary=False)
-    return {"extern_libs": ((_LIBRARY, path),), **_SCHEDULERS.get(_RELEASE, _NEWEST_SCHEDULER)}
+    return {"extern_libs": ((_LIBRARY, path),), **_scheduler()}
 
 
 @core.extern
