@@ -59,8 +59,9 @@ def test_only_the_results_are_much_larger_than_a_chunk(monkeypatch, layout, shap
 
 @pytest.mark.parametrize("expert", [0, 17, 39])
 @pytest.mark.parametrize("fault", ["a positive row", "a negative row", "shared signs", None])
-def test_one_experts_signs_count_for_the_stack(expert, fault):
-    data, scales = stack(40, 24, 2048)
+@pytest.mark.parametrize("n", [24, 64])
+def test_one_experts_signs_count_for_the_stack(expert, fault, n):
+    data, scales = stack(40, n, 2048)
     if fault == "shared signs":
         data[expert] = data[expert] & 0x77 | data[expert, 0] & 0x88
     elif fault:

@@ -12,6 +12,7 @@ from .mxfp4 import BLOCK
 _SAFE_LEAD = 768
 _DEVIATIONS = 6.5  # by which no row of random signs leads
 _NEIGHBOUR = 2  # rows away. The next row may be a gate's own up row
+_JUDGED_ROWS = 64  # together, for shared signs. Over more, one small expert could hide among the others
 _EACH_NIBBLE, _EACH_BYTE = 0x1111111111111111, 0x0101010101010101  # a one in each, of a 64-bit word
 MAGNITUDE_BITS = 7 * _EACH_NIBBLE
 
@@ -30,13 +31,14 @@ def _leads(nonzero: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
 
 
 def are_mixed(words: torch.Tensor) -> torch.Tensor:
-    """Of plain matrices (..., N, K/16) viewed as int64, as a bool on their device. Each is judged by itself."""
+    """Of plain matrices (..., N, K/16) viewed as int64, as a bool on their device."""
     # Adding 7 to any magnitude but zero carries into the sign's place.
     nonzero = (words & MAGNITUDE_BITS).add_(MAGNITUDE_BITS).bitwise_right_shift_(3).bitwise_and_(_EACH_NIBBLE)
     negative = words >> 3
     own = _leads(nonzero, negative)
     nonzero &= nonzero.roll(_NEIGHBOUR, -2)
     negative ^= negative.roll(_NEIGHBOUR, -2)
-    shared = _leads(nonzero, negative).float().square().mean(-1, keepdim=True).sqrt()
+    shared = _leads(nonzero, negative).float().square()
+    shared = torch.nn.functional.avg_pool1d(shared.reshape(-1, shared.shape[-1]), _JUDGED_ROWS, ceil_mode=True).sqrt()
     limit = max(_SAFE_LEAD, _DEVIATIONS * (BLOCK // 2 * words.shape[-1]) ** 0.5)
-    return torch.maximum(own, shared).max() <= limit
+    return torch.maximum(own.max(), shared.max()) <= limit
