@@ -13,21 +13,17 @@ from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.backends.hopper import heuristic
 from mxfp4_gemm.backends.hopper.heuristic import Tile
-from mxfp4_gemm.backends.stand_ins import stand_in
 from mxfp4_gemm.formats.prepared import TILED
 from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 
 Constants = dict[str | tuple[Tile, str], float]  # by their names in `heuristic.COSTS`, or by a tile and its field
-# The launch that lists the experts' tiles. It is the same under every config, so the heuristic has no use for it.
-LISTING = "listing"
 _ALONE, _SHARED = "alone", "shared"
 SHIPPED: Constants = {
     **{name: value for name, value in vars(heuristic.COSTS).items()},
     **{(tile, _ALONE): tile.alone for tile in heuristic.TILES},
     # A tile that never shares an SM has one time.
     **{(tile, _SHARED): tile.shared for tile in heuristic.TILES if len(tile.stages) > 1},
-    LISTING: 2.0,
 }
 _PULL = 0.02  # towards the shipped value, which a constant keeps if the timings say little of it
 _NUDGE = 1e-5  # of a constant's logarithm, for its derivative
@@ -48,7 +44,7 @@ class Sample(NamedTuple):
 def as_asked(drawn: Drawn) -> tuple[Problem, Target]:
     """What the heuristic is asked about such a product."""
     target = backends.target_of("sm_90", drawn.units)
-    return stand_in(tuning.example(drawn.mode, TILED.name, drawn.m, drawn.n, drawn.k, drawn.experts), target), target
+    return tuning.example(drawn.mode, TILED.name, drawn.m, drawn.n, drawn.k), target
 
 
 def samples_of(timings: Sequence[Timing]) -> list[Sample]:
@@ -73,7 +69,6 @@ def predict(samples: Sequence[Sample], constants: Constants) -> np.ndarray:
     return np.array(
         [
             heuristic.estimate(timing.config, tiles.get(tile), problem, target, costs)
-            + constants[LISTING] * bool(timing.problem.experts)
             for timing, tile, problem, target in samples
         ]
     )
@@ -130,8 +125,8 @@ def regrets(samples: Sequence[Sample], constants: Constants) -> dict[Drawn, floa
     }
 
 
-def _layer(sample: Sample) -> tuple[int, int, int]:
-    return sample.timing.problem.n, sample.timing.problem.k, sample.timing.problem.experts
+def _layer(sample: Sample) -> tuple[int, int]:
+    return sample.timing.problem.n, sample.timing.problem.k
 
 
 def held_out_regrets(samples: Sequence[Sample]) -> dict[Drawn, float]:
@@ -146,14 +141,10 @@ def held_out_regrets(samples: Sequence[Sample]) -> dict[Drawn, float]:
     return found
 
 
-def _regret_lines(label: str, found: dict[Drawn, float]) -> list[str]:
-    kinds = defaultdict(list)
-    for problem, regret in found.items():
-        kinds["experts" if problem.experts else "dense"].append(regret)
-    return [
-        f"  {label:16}  {kind:7}  mean {statistics.mean(values):6.1%}  worst {max(values):6.1%}  of {len(values)}"
-        for kind, values in sorted(kinds.items())
-    ]
+def _regret_line(label: str, found: dict[Drawn, float]) -> str:
+    return (
+        f"  {label:16}  mean {statistics.mean(found.values()):6.1%}  worst {max(found.values()):6.1%}  of {len(found)}"
+    )
 
 
 def _constant_lines(samples: Sequence[Sample], fitted: Constants) -> list[str]:
@@ -164,7 +155,6 @@ def _constant_lines(samples: Sequence[Sample], fitted: Constants) -> list[str]:
     return [
         f"  {spelt(name):40}  {SHIPPED[name]:9.3g}  {value:9.3g}" + ("" if bears else "  (no timing bears on it)")
         for (name, value), bears in zip(fitted.items(), borne_on, strict=True)
-        if name != LISTING
     ]
 
 
@@ -178,7 +168,7 @@ def report(timings: Sequence[Timing]) -> str:
         f"{len(samples)} of {len(timings)} timings are of configs that the heuristic weighs.",
         f"Root-mean-square error of their estimates: shipped {shipped_miss:.1%}, fitted {fitted_miss:.1%}",
         "Regret of each problem's chosen config, against its fastest timed one:",
-        *_regret_lines("shipped", regrets(samples, SHIPPED)),
-        *_regret_lines("fitted, held out", held_out),
+        _regret_line("shipped", regrets(samples, SHIPPED)),
+        _regret_line("fitted, held out", held_out),
     ]
     return "\n".join(lines)

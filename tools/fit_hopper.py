@@ -1,4 +1,4 @@
-"""Fits the constants of Hopper's heuristic to timings.
+"""Fits the constants of Hopper's heuristic for dense layers to timings.
 
 python tools/fit_hopper.py time build/timings.jsonl --seconds 600    on a Hopper GPU: adds timings to the file
 python tools/fit_hopper.py fit build/timings.jsonl                   anywhere: prints the constants and their regret
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     steps = parser.add_subparsers(dest="step", required=True)
     add = steps.add_parser("time", help="time drawn problems under many configs").add_argument
     add("file", type=Path, help="to create or to add to")
-    add("--layers", type=positive, default=24, metavar="COUNT", help="dense and expert ones in turn (default: 24)")
+    add("--layers", type=positive, default=24, metavar="COUNT", help="of published models (default: 24)")
     add("--configs", type=positive, default=32, metavar="COUNT", help="for each problem (default: 32)")
     add("--seconds", type=positive, help="stop after this long, once any compilation under way has ended")
     add("--seed", type=int, default=0, help="another draws other layers")

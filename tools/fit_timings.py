@@ -1,4 +1,4 @@
-"""Times drawn dense and expert products on Hopper under many configs. A file of timings has one to a line, as JSON."""
+"""Times drawn dense products on Hopper under many configs. A file of timings has one to a line, as JSON."""
 
 import functools
 import itertools
@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 import drawn
-import expert_workload
 import mxfp4_gemm
 import timing
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.backends.hopper import Config
-from mxfp4_gemm.backends.stand_ins import stand_in
 from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 from tune_candidates import distinct_on_hopper
@@ -30,7 +28,6 @@ from workload import Shape, Workload
 Timer = Callable[[Sequence[Call], torch.Tensor, float], float]  # the calls, their x and a budget in ms, to µs per call
 _MODES = ("weight_only", "w4a4", "w4a8")
 _ROW_COUNTS = 4  # for each layer. They share its weights, and many of its kernels
-_MOST_EXPERT_ROWS = 16384
 _BUDGET_MS = 5
 _POOL = 4  # configs are drawn from this many times as many: the others are too slow to matter
 
@@ -42,7 +39,6 @@ class Drawn(NamedTuple):
     m: int
     n: int
     k: int
-    experts: int  # 0 for one matrix
     units: int  # the GPU's SMs
 
 
@@ -70,24 +66,18 @@ def read(path: Path) -> list[Timing]:
 
 
 def draw(seed: int, units: int) -> Iterator[list[Drawn]]:
-    """Layers of published models without end, dense and expert in turn. Each has a mode, and Ms on a log scale."""
+    """Layers of published models without end. Each has a mode, and Ms on a log scale."""
     chance = random.Random(seed)
     for index in itertools.count(seed):
-        if index % 2:
-            layer = chance.choice(list(expert_workload.LAYERS.values()))
-            n, k = chance.choice([(2 * layer.inner, layer.hidden), (layer.hidden, layer.inner)])
-            experts, most = layer.experts, _MOST_EXPERT_ROWS
-        else:
-            model = chance.choice(list(drawn.MODELS.values()))
-            n, k = chance.choice(drawn.layers(model, chance.choice(model.ranks)))
-            experts, most = 0, drawn.MOST_ROWS
-        rows = [round(most ** ((part + chance.random()) / _ROW_COUNTS)) for part in range(_ROW_COUNTS)]
-        yield [Drawn(mode=_MODES[index % len(_MODES)], m=m, n=n, k=k, experts=experts, units=units) for m in rows]
+        model = chance.choice(list(drawn.MODELS.values()))
+        n, k = chance.choice(drawn.layers(model, chance.choice(model.ranks)))
+        rows = [round(drawn.MOST_ROWS ** ((part + chance.random()) / _ROW_COUNTS)) for part in range(_ROW_COUNTS)]
+        yield [Drawn(mode=_MODES[index % len(_MODES)], m=m, n=n, k=k, units=units) for m in rows]
 
 
 def some_configs(problem: Problem, target: Target, count: int, chance: random.Random) -> list[Config]:
     """Half are the best by estimate, among which the heuristic must tell. The others are drawn from the next best."""
-    ranked = distinct_on_hopper(stand_in(problem, target), target)
+    ranked = distinct_on_hopper(problem, target)
     best, others = ranked[: count - count // 2], ranked[count - count // 2 : _POOL * count]
     return best + chance.sample(others, min(count // 2, len(others)))
 
@@ -117,19 +107,12 @@ class _Trial(NamedTuple):
 def _weights(layer: Drawn, device: str) -> list[mxfp4_gemm.Weight]:
     """More copies than the cache holds."""
     work = Workload(Shape(m=1, n=layer.n, k=layer.k), device)
-    parts = [part.repeat(layer.experts, 1, 1) if layer.experts else part for part in (work.data, work.scales)]
-    return [mxfp4_gemm.prepare_weight(*parts) for _ in range(timing.copies_for(sum(part.nbytes for part in parts)))]
+    return [mxfp4_gemm.prepare_weight(work.data, work.scales) for _ in range(timing.copies_for(work.weight_bytes))]
 
 
 def _calls(product: Drawn, x: torch.Tensor, weights: list[mxfp4_gemm.Weight]) -> list[Call]:
-    """Experts get their rows at random, anew for each call."""
     options: dict[str, Any] = {"quantize_input": QUANTIZE_INPUT[product.mode], "out": x.new_empty((len(x), product.n))}
-    if not product.experts:
-        return [functools.partial(mxfp4_gemm.matmul, x, weight, **options) for weight in weights]
-    routings = torch.randint(product.experts, (expert_workload.ROUTINGS, len(x)), device=x.device)
-    offsets = (picks.bincount(minlength=product.experts).cumsum(0).int() for picks in routings)
-    pairs = zip(itertools.cycle(weights), offsets)
-    return [functools.partial(mxfp4_gemm.grouped_matmul, x, *pair, **options) for pair in pairs]
+    return [functools.partial(mxfp4_gemm.matmul, x, weight, **options) for weight in weights]
 
 
 def _trials(bench: Bench, products: list[Drawn], configs: int, chance: random.Random) -> Iterator[_Trial]:
@@ -152,8 +135,8 @@ def measure(bench: Bench, layers: int, configs: int, seed: int) -> Iterator[Timi
     for products in itertools.islice(draw(seed, bench.target.units), layers):
         trials = list(_trials(bench, products, configs, chance))
         jobs = {trial.kernel: (trial.problem, bench.target, trial.config) for trial in trials}
-        mode, _, n, k, experts, _ = products[0]
-        say(f"{mode} N={n} K={k} experts={experts}: {len(trials)} timings of up to {len(jobs)} kernels")
+        mode, _, n, k, _ = products[0]
+        say(f"{mode} N={n} K={k}: {len(trials)} timings of up to {len(jobs)} kernels")
         failures = dict(zip(jobs, bench.workers.map(_compile, jobs.values()), strict=True))
         for trial in trials:
             if failure := failures[trial.kernel]:

@@ -10,7 +10,6 @@ pytest.importorskip("triton", reason="the heuristic belongs to a backend, which 
 
 import fit_hopper  # isort: skip (it puts benchmarks/ on the path)
 import drawn
-import expert_workload
 import fit_costs
 import fit_timings
 import offline
@@ -43,7 +42,7 @@ def test_known_constants_are_recovered():
     fitted = fit_costs.fit(fit_costs.samples_of(synthetic(truth, 18, 30, noise=0.002)))
     # A tile that shares an SM shows only the longer of its two times, and some costs are a sliver of any call.
     tiles = [(tile, "alone") for tile in heuristic.TILES if len(tile.stages) == 1 and tile.block_m > 16]
-    names = [*tiles, "launch", "store", "weights_per_microsecond", "fixup", "partner", "pass_element", "listing"]
+    names = [*tiles, "launch", "store", "weights_per_microsecond", "fixup", "partner", "pass_element"]
     assert {name: fitted[name] for name in names} == pytest.approx({name: truth[name] for name in names}, rel=0.04)
     assert fitted["second_term"] == pytest.approx(SHIPPED["second_term"])  # no timing has fp16
 
@@ -73,13 +72,12 @@ def test_the_report_compares_regrets(tmp_path, capsys):
     fit_hopper.main(["fit", str(tmp_path / "timings")])
     printed = capsys.readouterr().out
     shipped, fitted = (
-        [float(mean) for mean in re.findall(rf"{label} +(?:dense|experts) +mean +([\d.]+)%", printed)]
-        for label in ("shipped", "held out")
+        [float(mean) for mean in re.findall(rf"{label} +mean +([\d.]+)%", printed)] for label in ("shipped", "held out")
     )
-    assert len(shipped) == len(fitted) == 2 and sum(fitted) < sum(shipped) / 2
+    assert len(shipped) == len(fitted) == 1 and sum(fitted) < sum(shipped) / 2
 
 
-ONE = Timing(Drawn("w4a4", 4, 128, 256, 0, 132), hopper.Config("library"), 5.0).as_json()
+ONE = Timing(Drawn("w4a4", 4, 128, 256, 132), hopper.Config("library"), 5.0).as_json()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +107,6 @@ class Compiled:
 def time_step(tmp_path, monkeypatch):
     """Runs it on small layers. A call's time tells the tile that it launched."""
     monkeypatch.setattr(drawn, "MODELS", {"small": drawn.Model(512, 1024, 4, 2, (1,))})
-    monkeypatch.setattr(expert_workload, "LAYERS", {"small": expert_workload.Layer(4, 2, 512, 256)})
     monkeypatch.setattr(fit_timings.timing, "copies_for", lambda size: 2)
     monkeypatch.setattr(fit_hopper, "Workers", lambda count: Compiled())
     launches = []
@@ -128,7 +125,7 @@ def time_step(tmp_path, monkeypatch):
 
 def test_each_timing_is_of_its_own_config_and_the_fit_can_use_it(time_step):
     timings = time_step("--layers", "2", "--configs", "6", "--seed", "2")
-    assert {each.problem.experts for each in timings} == {0, 4} and len(timings) > 8 * 4
+    assert len(timings) > 8 * 4
     assert all(each.microseconds == 1000 * each.config.groups + each.config.block_m for each in timings)
     assert len(fit_costs.samples_of(timings)) == len(timings)
 
