@@ -60,21 +60,54 @@ def check_layer(run, tokens, top_k, dtype, choices):
     agrees(run, arguments, *routed(arguments, tokens, top_k, dtype))
 
 
-def check_routings(run, quantize_input):
+def check_routings(run, quantize_input, tokens):
     """Every token on one expert, and so empty experts; a repeated id; and ids that are nobody's, with any weight."""
     arguments = layer(quantize_input=quantize_input)
-    x, ids, weights = routed(arguments, 70, 2)
+    x, ids, weights = routed(arguments, tokens, 2)
     agrees(run, arguments, x, torch.full_like(ids, 3), weights)
     assert not agrees(run, arguments, x, torch.full_like(ids, -1), weights).any()
     ids[:6, 0] = torch.tensor([-1, 5, -(2**63), 2**63 - 1, 2**32 + 1, -5])
-    ids[0, 1], x[0], x[9], weights[:6, 0] = 64, torch.nan, torch.nan, torch.tensor([torch.nan, torch.inf] * 3)
+    ids[0, 1], x[0], x[6], weights[:6, 0] = 64, torch.nan, torch.nan, torch.tensor([torch.nan, torch.inf] * 3)
     y = agrees(run, arguments, x, ids, weights)
-    assert not y[0].any() and y.isnan().any(1).nonzero().tolist() == [[9]]
+    assert not y[0].any() and y.isnan().any(1).nonzero().tolist() == [[6]]
 
 
-def check_expert_map(run, dtype):
+def check_a_broken_expert_reaches_only_its_tokens(run, tokens):
+    """Even those that give it no weight, or two weights that cancel."""
+    for name in "gate_up", "down":
+        arguments = layer()
+        arguments[name][1][4, :, 0] = 255
+        x, ids, weights = routed(arguments, tokens, 2, among=4)
+        ids[1, 0] = ids[2, 1] = ids[3, 0] = ids[4, :] = 4
+        weights[2, 1], weights[3, 0], weights[4] = 0.0, -0.0, torch.tensor([1.0, -1.0])
+        assert agrees(run, arguments, x, ids, weights).isnan().any(1).nonzero().flatten().tolist() == [1, 2, 3, 4]
+
+
+def check_skewed_routing(run, tokens, experts):
+    """The n-th expert is picked in proportion to 1/n, so last tiles have every height."""
+    arguments = layer(experts=experts, hidden=64, inner=32)
+    x, _, weights = routed(arguments, tokens, 8)
+    odds, generator = 1 / torch.arange(1.0, experts + 1), torch.Generator().manual_seed(0)
+    ids = torch.multinomial(odds, tokens * 8, replacement=True, generator=generator).view(tokens, 8) * 7 % experts
+    y, expected = run(arguments, x, ids, weights), oracle.experts(x, ids, weights, **arguments)
+    assert ((y - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all()
+
+
+def check_hidden_values(run, tokens, quantize_input, dtype):
+    """Up copies x, the gate is 32, and down copies the hidden values, so the result shows how they were quantised."""
+    ones, generator = torch.eye(64), torch.Generator().manual_seed(0)
+    pairs = oracle.quantize(torch.cat([0 * ones, ones])), oracle.quantize(ones)
+    gate_up, down = ([part[None] for part in pair] for pair in pairs)
+    bias = torch.cat([torch.full((64,), 32.0), torch.randint(-64, 64, (64,), generator=generator) / 16])[None]
+    arguments = dict(gate_up=gate_up, down=down, gate_up_bias=bias, quantize_input=quantize_input)
+    x = (torch.randint(-64, 64, (tokens, 64), generator=generator) / 16).to(dtype)
+    given = x, torch.zeros(tokens, 1, dtype=torch.int32), torch.ones(tokens, 1)
+    assert torch.equal(run(arguments, *given), oracle.experts(*given, **arguments).to(dtype))
+
+
+def check_expert_map(run, dtype, tokens):
     arguments = layer()
-    x, ids, weights = routed(arguments, 33, 6, among=18)
+    x, ids, weights = routed(arguments, tokens, 6, among=18)
     expert_map = torch.tensor([-1, 4, -1, 0, 1, -1, 5, 2, -7, 3, 3, -1, 100, -1, -1, 0], dtype=dtype)
     ids[0, :2] = torch.tensor([-1, 2**31 - 1])
     agrees(run, arguments, x, ids.to(dtype), weights.bfloat16(), expert_map=expert_map)
@@ -132,6 +165,9 @@ every_layer = pytest.mark.parametrize(
         (1, 1, BF16, {"hidden": 64, "inner": 8192, "experts": 2, "quantize_input": True, "input_rounding": "floor"}),
         (9, 8, BF16, {"experts": 512, "hidden": 64, "inner": 32}),
         (7, 11, BF16, {"experts": 1}),
+        (16, 16, FP16, {"experts": 1024, "hidden": 64, "inner": 32}),
+        (2, 17, BF16, {"experts": 1025, "hidden": 64, "inner": 32}),
+        (13, 4, BF16, {"experts": 40, "hidden": 1056, "inner": 800, **GPT_OSS}),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else str(value).split(".")[-1],
 )

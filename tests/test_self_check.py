@@ -45,7 +45,7 @@ def test_wrong_experts_and_a_kernel_that_fails_are_caught(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("mxfp4_gemm.ops.moe._gate", lambda options: Gate("gelu", 1.0, 0.0, None))
         routine.forget()
-        with pytest.raises(RuntimeError, match="weight-only experts is off by"):
+        with pytest.raises(RuntimeError, match="weight-only experts with 3 tokens is off by"):
             mx.self_check("cpu")
     spoil_plans(monkeypatch, lambda tensors: 1 / 0)
     with pytest.raises(RuntimeError, match="with 3 rows raised ZeroDivisionError"):

@@ -8,7 +8,7 @@ from typing import Any
 import tune_table
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import cdna4, hopper, portable
-from mxfp4_gemm.backends.hopper import heuristic
+from mxfp4_gemm.backends.hopper import expert_tiles, heuristic
 from mxfp4_gemm.backends.hopper.config import grid_of
 from mxfp4_gemm.backends.stand_ins import stand_in
 from mxfp4_gemm.formats.sizes import cdiv
@@ -47,7 +47,12 @@ def distinct_on_hopper(problem: Problem, target: Target) -> list[hopper.Config]:
 
 
 def _hopper(problem: Problem, target: Target) -> Iterator[hopper.Config]:
-    yield from distinct_on_hopper(problem, target)[:_HOPPER_CONFIGS]
+    if not problem.stack:
+        yield from distinct_on_hopper(problem, target)[:_HOPPER_CONFIGS]
+        return
+    default = hopper.default_config(problem, target)
+    yield from (default._replace(splits=splits) for splits in _splits_around(default.splits, problem))
+    yield from (choice.config._replace(splits=default.splits) for choice in expert_tiles.CHOICES)
 
 
 def _portable(problem: Problem, target: Target) -> Iterator[portable.Config]:

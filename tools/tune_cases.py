@@ -3,7 +3,7 @@
 import argparse
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -18,7 +18,7 @@ from mxfp4_gemm.formats.prepared import BY_NAME, pack
 from mxfp4_gemm.formats.shuffled import SCALE_GROUP, pack_scales
 from mxfp4_gemm.runtime import planning
 from mxfp4_gemm.spec.plan import Target
-from mxfp4_gemm.spec.problem import Problem
+from mxfp4_gemm.spec.problem import ExpertLayer, Problem
 from workload import Product, Shape, Workload
 
 Call = Callable[[], object]
@@ -127,3 +127,12 @@ def products_of(call: Call, target: Target) -> dict[tuning.Key, Problem]:
         call()
     problems = (asked.args[0] for asked in choose.call_args_list)
     return {key: problem for problem in problems if (key := tuning.key_of(problem, target))}
+
+
+def layer_of(call: Call, target: Target) -> tuple[ExpertLayer, list[Any]] | None:
+    """If `call` is a layer of experts: that, and its products' configs under the table in force."""
+    from mxfp4_gemm.backends import experts  # needs Triton
+
+    with offline.pretend(target, lambda *_: None), mock.patch.object(experts, "plan", wraps=experts.plan) as plan:
+        call()
+    return (plan.call_args.args[0], list(plan.call_args.args[2:])) if plan.called else None

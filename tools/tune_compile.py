@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import queue
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from mxfp4_gemm import backends
-from mxfp4_gemm.spec.plan import Launch, Target
-from mxfp4_gemm.spec.problem import Problem
+from mxfp4_gemm.spec.plan import Launch, Plan, Target
+from mxfp4_gemm.spec.problem import DOWN_KEYS, ExpertLayer, Operand, Problem
 
 MOST_JOBS = 16  # by default: each is a process with its own torch
 
@@ -25,23 +25,41 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[-1 if hasattr(error, 'src') else 0].strip()}"
 
 
-def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
-    """Compiles each launch of the config's plan, without a GPU. Returns why that failed, if it did."""
+def _compile(make_plan: Callable[[], Plan], operands: dict[str, Operand | None], target: Target) -> str | None:
     import offline  # needs Triton
 
     try:
-        plan = backends.module_of(target).plan(problem, target, config)
-        x, epilogue, offsets = problem.x, problem.epilogue, problem.stack and problem.stack.offsets
-        operands = x.values, x.scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias, offsets
+        plan = make_plan()
         # A kernel is specialised on a tensor's type and alignment, so one element can stand for it.
-        tensors = {each.name: torch.empty(1, dtype=each.dtype) for each in (*operands, *plan.buffers) if each}
-        tensors["sources"] = torch.empty(1, dtype=torch.int32)  # a layer of experts has it from its first launch
+        named = {buffer.name: buffer for buffer in plan.buffers} | operands
+        tensors = {name: torch.empty(1, dtype=each.dtype) for name, each in named.items() if each}
         for step in plan.launches:
             if isinstance(step, Launch):
                 offline.compile_launch(step, tensors, target.arch)
     except Exception as error:
         return summary(error)
     return None
+
+
+def _by_name(*operands: Operand | None) -> dict[str, Operand | None]:
+    return {each.name: each for each in operands if each}
+
+
+def compile_config(problem: Problem, target: Target, config: Any) -> str | None:
+    """Compiles each launch of the config's plan, without a GPU. Returns why that failed, if it did."""
+    x, epilogue = problem.x, problem.epilogue
+    operands = _by_name(x.values, x.scales, problem.w, problem.w_scales, epilogue.y, epilogue.bias)
+    return _compile(lambda: backends.module_of(target).plan(problem, target, config), operands, target)
+
+
+def compile_layer(layer: ExpertLayer, target: Target, configs: Sequence[Any]) -> str | None:
+    """The same for a layer of experts, where each product's kernel may follow the other's config too."""
+    from mxfp4_gemm.backends import experts  # needs Triton
+
+    first, second = (_by_name(each.w, each.w_scales, each.epilogue.bias) for each in (layer.gate_up, layer.down))
+    operands = first | {DOWN_KEYS[name]: each for name, each in second.items()}
+    operands |= _by_name(layer.gate_up.x.values, layer.ids, layer.weights, layer.expert_map, layer.y)
+    return _compile(lambda: experts.plan(layer, target, *configs), operands, target)
 
 
 class Workers:

@@ -14,8 +14,8 @@ from mxfp4_gemm.backends.tuning import Key
 from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 from tune_candidates import legal_configs
-from tune_cases import QUANTIZE_INPUT, Call, Case, ExpertCase, products_of
-from tune_compile import Workers, compile_config, summary
+from tune_cases import QUANTIZE_INPUT, Call, Case, ExpertCase, layer_of, products_of
+from tune_compile import Workers, compile_config, compile_layer, summary
 from tune_table import Table, in_force
 
 Timer = Callable[[Sequence[Call], float], float]  # the calls and a budget in ms, to µs per call
@@ -84,12 +84,25 @@ class _Trials:
         return microseconds
 
 
+def compile_jobs(
+    call: Call, chosen: Table, problem: Problem, target: Target, configs: list[Any]
+) -> tuple[Callable[[Any], str | None], list[Any]]:
+    """A function, and its argument for each config of one of the call's products."""
+    with in_force(chosen):
+        found = layer_of(call, target)
+    if found is None:
+        return functools.partial(compile_config, problem, target), configs
+    layer, (first, second) = found
+    pairs = [(config, second) if problem == layer.gate_up else (first, config) for config in configs]
+    return functools.partial(compile_layer, layer, target), pairs
+
+
 def _search_product(
     trials: _Trials, key: Key, problem: Problem, target: Target, workers: Workers, limit: int | None
 ) -> Outcome:
     configs = legal_configs(problem, target)[:limit]
     started = time.monotonic()
-    failures = workers.map(functools.partial(compile_config, problem, target), configs)
+    failures = workers.map(*compile_jobs(trials.calls[-1], trials.chosen, problem, target, configs))
     say(f"  compiled {failures.count(None)} of {len(configs)} configs in {time.monotonic() - started:.0f} s")
 
     times: dict[Any, float] = {}

@@ -96,16 +96,29 @@ def test_a_layers_scratch_is_as_the_docs_say(monkeypatch, arch, quantize_input):
             scratch = sum(buffer.nbytes for buffer in plans[-1].buffers)
             assert scratch <= 2.01 * tokens * top_k * (hidden + inner) + staged + 50e6
     assert scratch <= 10 * sum(buffer.nbytes for buffer in plans[-2].buffers)
-    assert arch != "sm_90" or {len(plan.launches) for plan in plans} == {6 if quantize_input else 4}
+    # Few tokens need neither routing nor a sum, and many picks are counted first. Quantising adds a pass over x.
+    assert arch != "sm_90" or [len(plan.launches) - bool(quantize_input) for plan in plans] == [2, 4, 6, 6]
 
 
 @torch.no_grad()
 def test_a_long_prompts_rows_are_gathered_without_spills():
     arguments = expert_layers.layer(experts=2, hidden=2880, inner=2880)
     inputs = expert_layers.routed(arguments, 2048, 2)
-    _, (step, compiled), *_ = offline.compile_call(H100, lambda: mxfp4_gemm.Experts(**arguments)(*inputs))
+    *_, (step, compiled), _, _ = offline.compile_call(H100, lambda: mxfp4_gemm.Experts(**arguments)(*inputs))
     assert step.arguments["SPEC"].gathers and step.arguments["SPEC"].block_m.value > 128
     assert not [line for line in hopper_sass.disassemble(compiled) if line.startswith("LDL")]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tokens, dtype", [(8, torch.float16), (9, torch.bfloat16)])
+def test_experts_with_few_rows_compile_without_hazards_or_spills(tokens, dtype):
+    arguments = expert_layers.layer(experts=40, hidden=1088, inner=384)
+    inputs = expert_layers.routed(arguments, tokens, 6, dtype)
+    launches = offline.compile_call(H100, lambda: mxfp4_gemm.Experts(**arguments)(*inputs))
+    products = [compiled for step, compiled in launches if "SPEC" in step.arguments]
+    assert [compiled.name for compiled in products] == ["few_tokens_kernel" if tokens == 8 else "hopper_kernel"] * 2
+    for instructions in map(hopper_sass.disassemble, products):
+        assert not hopper_sass.hazards(instructions) and not [line for line in instructions if line.startswith("LDL")]
 
 
 def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():

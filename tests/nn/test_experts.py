@@ -15,6 +15,8 @@ import oracle
 from expert_layers import GPT_OSS, every_layer, every_product, layer, routed
 from model_kit import assert_same_state
 
+few_and_many = pytest.mark.parametrize("tokens", [7, 16, 70])
+
 
 @pytest.fixture
 def run(backend):
@@ -34,13 +36,31 @@ def test_odd_shapes_of_each_kind_of_layer(run, tokens, top_k, dtype, choices):
 
 
 @every_product
-def test_odd_routings(run, quantize_input):
-    layers.check_routings(run, quantize_input)
+@few_and_many
+def test_odd_routings(run, quantize_input, tokens):
+    layers.check_routings(run, quantize_input, tokens)
+
+
+@few_and_many
+def test_odd_weights_of_a_broken_expert_reach_only_its_tokens(run, tokens):
+    layers.check_a_broken_expert_reaches_only_its_tokens(run, tokens)
+
+
+@pytest.mark.parametrize("tokens, experts", [(5, 300), (60, 300), (250, 24), (700, 300), (4200, 100)])
+def test_odd_routings_that_are_skewed(run, tokens, experts):
+    layers.check_skewed_routing(run, tokens, experts)
+
+
+@pytest.mark.parametrize("quantize_input", ["fp8", True])
+@pytest.mark.parametrize("tokens, dtype", [(8, torch.bfloat16), (8, torch.float16), (40, torch.bfloat16)])
+def test_hidden_values_are_quantised_as_x_is(run, tokens, quantize_input, dtype):
+    layers.check_hidden_values(run, tokens, quantize_input, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_odd_ids_through_an_expert_map(run, dtype):
-    layers.check_expert_map(run, dtype)
+@few_and_many
+def test_odd_ids_through_an_expert_map(run, dtype, tokens):
+    layers.check_expert_map(run, dtype, tokens)
 
 
 @pytest.mark.parametrize("tokens", [129, 2500])
@@ -56,11 +76,14 @@ def test_fp16_does_not_overflow_on_the_way(run):
     layers.check_fp16_does_not_overflow_on_the_way(run)
 
 
-def test_odd_scales_with_fp16(run):
+@few_and_many
+@pytest.mark.parametrize("names", [["gate_up"], ["gate_up", "down"]])
+def test_odd_scales_with_fp16(run, tokens, names):
     """Such weights don't fit fp16, so x is gathered from two terms."""
     arguments = layer()
-    arguments["gate_up"][1][:, :, 1] = arguments["down"][1][:, :, 1] = 3
-    layers.agrees(run, arguments, *routed(arguments, 50, 3, torch.float16))
+    for name in names:
+        arguments[name][1][:, :, 1] = 3
+    layers.agrees(run, arguments, *routed(arguments, tokens, 3, torch.float16))
 
 
 @every_product
@@ -135,16 +158,17 @@ def test_backward_through_out_raises():
 
 @torch.no_grad()
 @every_product
-def test_a_captured_graph_follows_the_routing_and_a_reload(gpu, quantize_input):
+@few_and_many
+def test_a_captured_graph_follows_the_routing_and_a_reload(gpu, quantize_input, tokens):
     arguments = layer(quantize_input=quantize_input)
-    module, given = mx.Experts(**arguments).to(gpu.device), gpu.put(*routed(arguments, 21, 8))
+    module, given = mx.Experts(**arguments).to(gpu.device), gpu.put(*routed(arguments, tokens, 8))
     module(*given)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = module(*given)
     for seed, among in enumerate((5, 1, 40)):
         arguments["down"] = arguments["down"][0].roll(1, 0), arguments["down"][1]
         module.load_state_dict(mx.Experts(**arguments).state_dict())
-        fresh = routed(arguments, 21, 8, among=among, seed=seed)
+        fresh = routed(arguments, tokens, 8, among=among, seed=seed)
         for static, values in zip(given, fresh, strict=True):
             static.copy_(values)
         graph.replay()
@@ -153,9 +177,34 @@ def test_a_captured_graph_follows_the_routing_and_a_reload(gpu, quantize_input):
 
 @torch.no_grad()
 @every_product
-def test_a_layer_is_at_most_six_launches(hopper, launches, quantize_input):
-    mx.Experts(**layer(quantize_input=quantize_input)).to(hopper.device)(*hopper.put(*routed(layer(), 150, 6)))
-    assert len(launches) == (6 if quantize_input else 4)
+@pytest.mark.parametrize("tokens, count", [(8, 2), (150, 4)])
+def test_quantising_adds_only_a_pass_over_x(hopper, launches, quantize_input, tokens, count):
+    mx.Experts(**layer(quantize_input=quantize_input)).to(hopper.device)(*hopper.put(*routed(layer(), tokens, 6)))
+    assert len(launches) == count + bool(quantize_input)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("hidden, inner", [(2048, 768), (4096, 384), (1088, 1312)])
+def test_odd_runs_of_steps_across_the_hits_of_few_tokens(run, gpu, tokens, hidden, inner):
+    """Programs begin and end in the middle of an expert's K."""
+    arguments = layer(experts=24, hidden=hidden, inner=inner)
+    layers.agrees(run, arguments, *routed(arguments, tokens, 6))
+
+
+@torch.no_grad()
+@every_product
+def test_many_tokens_of_which_most_picks_are_other_ranks(gpu, quantize_input):
+    """81,920 tokens, which repeat after 61. Scratch is within the bound that docs/api.md gives."""
+    arguments, rows = layer(4, hidden=128, inner=1088, quantize_input=quantize_input), torch.arange(81920) % 61
+    given, expert_map = routed(arguments, 61, 8, among=12), torch.tensor([-1, 3, 0, -1, 1, 1, 2])
+    module, placed = mx.Experts(**arguments).to(gpu.device), gpu.put(*(each[rows] for each in given), expert_map)
+    torch.cuda.reset_peak_memory_stats()
+    held, y = torch.cuda.memory_allocated(), module(*placed[:3], expert_map=placed[3])
+    picks = len(rows) * 8
+    bound = 2 * picks * (1088 + 128) + 50e6 + 2 * (len(rows) * 128 + picks * 1088) * bool(quantize_input)
+    assert torch.cuda.max_memory_allocated() - held - y.nbytes < bound
+    layers.assert_close(y, oracle.experts(*given, **arguments, expert_map=expert_map)[rows], quantize_input)
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ import tune
 import tune_candidates
 import tune_cases
 import tune_compile
+import tune_search
 import tune_table
 from calls import QUANTIZE_INPUT
 from mxfp4_gemm import backends
@@ -285,12 +287,15 @@ def test_the_workers_compile_the_kernels_that_a_layer_then_launches(arch, monkey
     table = {key: tune_candidates.legal_configs(problem, target)[-1] for key, problem in products.items()}
     assert [(key.n, key.k, key.m, key.experts) for key in table] == [(256, 256, 32, 4), (256, 128, 32, 4)]
     with tune_table.in_force(table):
-        _, *launched, _ = (kernel for _, kernel in offline.compile_call(target, call))  # less routing and combining
+        launched = [kernel for _, kernel in offline.compile_call(target, call)]
 
     compiled, describe = [], offline.compile_launch
     monkeypatch.setattr(offline, "compile_launch", lambda *arguments: compiled.append(describe(*arguments)))
-    assert [tune_compile.compile_config(products[key], target, config) for key, config in table.items()] == [None] * 2
-    assert compiled == launched
+    for key, problem in products.items():
+        others = {other: config for other, config in table.items() if other != key}
+        function, (job,) = tune_search.compile_jobs(call, others, problem, target, [table[key]])
+        assert pickle.loads(pickle.dumps(function))(job) is None
+    assert compiled == 2 * launched
 
 
 def test_a_worker_that_dies_fails_only_its_own_job():

@@ -87,8 +87,10 @@ def _expert_cases(device: torch.device, generator: torch.Generator) -> Iterator[
             hidden = _GATE.apply(_product(x, gate_up[expert], product)).to(x.dtype)
             expected += (shares * (ids == expert)).sum(1, keepdim=True) * _product(hidden, down[expert], product)
         layer = Experts(stacks[0], stacks[1], interleaved=True, quantize_input=product)
-        run = functools.partial(layer, x.to(device), ids.to(device), shares.to(device))
-        yield Case(f"{name} experts", run, expected, _QUANTISED_HIDDEN_BOUND if product else _BOUND)
+        for tokens in _ROWS[0], _TOKENS:  # few may have kernels of their own
+            run = functools.partial(layer, *(each[:tokens].to(device) for each in (x, ids, shares)))
+            bound = _QUANTISED_HIDDEN_BOUND if product else _BOUND
+            yield Case(f"{name} experts with {tokens} tokens", run, expected[:tokens], bound)
 
 
 def _failure(device: torch.device, case: str, fault: str) -> RuntimeError:

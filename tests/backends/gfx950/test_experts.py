@@ -35,16 +35,22 @@ def test_each_kind_of_layer(run, tokens, top_k, dtype, choices):
 
 @every_product
 def test_routings(run, quantize_input):
-    layers.check_routings(run, quantize_input)
+    layers.check_routings(run, quantize_input, 70)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_an_expert_map(run, dtype):
-    layers.check_expert_map(run, dtype)
+    layers.check_expert_map(run, dtype, 33)
 
 
 def test_many_picks(run):
     layers.check_many_picks(run, 1100)
+
+
+@pytest.mark.parametrize("tokens, experts", [(60, 70), (300, 70)])
+def test_a_skewed_routing(run, tokens, experts):
+    layers.check_skewed_routing(run, tokens, experts)
+    assert ("count" in kernels(run.runs)) == (tokens == 300)
 
 
 def test_fp16_does_not_overflow_on_the_way(run):

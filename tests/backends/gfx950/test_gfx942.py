@@ -78,7 +78,12 @@ def _layer(arguments, *tensors):
 
 @layers.every_product
 def test_experts_under_any_routing(quantize_input):
-    layers.check_routings(_layer, quantize_input)
+    layers.check_routings(_layer, quantize_input, 70)
+
+
+@pytest.mark.parametrize("quantize_input, dtype", [("fp8", torch.bfloat16), (True, torch.float16)])
+def test_hidden_values_are_quantised_by_the_gate(quantize_input, dtype):
+    layers.check_hidden_values(_layer, 8, quantize_input, dtype)
 
 
 def test_experts_in_fp16_with_their_gradients():

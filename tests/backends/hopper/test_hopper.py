@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 
 import hopper_sass
 from mxfp4_gemm.backends.hopper.config import Config, why_illegal
+from mxfp4_gemm.backends.hopper.expert_tiles import CHOICES, FEW
 from mxfp4_gemm.backends.hopper.heuristic import TILES
 
 FP8_ROUTES = [Config("fp8", 64, 256), Config("fp8", 128, 128, splits=2), Config("library")]
@@ -38,6 +39,21 @@ def tile_cases():
             yield config, "w4a8", "prepared", torch.bfloat16, 2592
         if tile.block_m <= 64:
             yield config._replace(block_k=512, resident=1), *main, 480
+    for mode, layout in ("weight_only", "prepared"), ("w4a4", "plain"), ("w4a4", "shuffled"):
+        yield Config("mma", 16, 256, groups=2, splits=2), mode, layout, torch.bfloat16, 2624
+
+
+def expert_configs():
+    """The heuristic's, and some that only a tuning table would give."""
+    yield from (choice.config for choice in CHOICES)
+    yield from (
+        FEW,
+        Config("mma", 8, 512),
+        Config("mma", 16, 512),
+        Config("mma", 16, 256, groups=2),
+        Config("bf16", 16, 256),
+    )
+    yield from (Config("bf16", 48, 256), Config("bf16", 224, 128, groups=2), Config("fp8_fast", 32, 256, resident=2))
 
 
 def oracle_for(x, data, scales, quantize_input):
@@ -102,15 +118,17 @@ def test_odd_shapes_under_every_partition(hopper, force_config, tile):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:4])))
-def test_every_tile_in_a_layer_of_experts(hopper, monkeypatch, launches, tile):
-    """Gathered and gated, then plain. One expert's last tile is nearly empty, one's nearly full, and one has none."""
-    config = Config(*tile[:4], splits=3, stages=tile.stages[-1], resident=len(tile.stages))
-    monkeypatch.setattr(planning, "choose_config", lambda problem, target: config)
-    product = calls.QUANTIZE_INPUT[calls.mode_for(tile.route)]
-    arguments = expert_layers.layer(experts=3, hidden=1056, inner=544, quantize_input=product)
-    x, ids, weights = expert_layers.routed(arguments, 2 * tile.block_m + 2, 1)
-    ids[:], ids[1 : 2 * tile.block_m - 1 : 2] = 0, 2
+@pytest.mark.parametrize("config", expert_configs(), ids=describe)
+@pytest.mark.parametrize("hidden, inner", [(1056, 1056), (1760, 512)], ids=["long", "panels"])
+def test_odd_shapes_at_every_height_in_a_layer_of_experts(hopper, monkeypatch, launches, config, hidden, inner):
+    """Gathered and gated, then plain. Experts have no rows, or a last tile just at or just over each height."""
+    monkeypatch.setattr(planning, "choose_config", lambda problem, target: config._replace(splits=3))
+    product = calls.QUANTIZE_INPUT[calls.mode_for(config.route)]
+    heights = [height for height in (8, 16, *range(32, 257, 32)) if height <= config.block_m]
+    counts = torch.tensor([0, 2 * config.block_m + 1, *heights, *(height + 1 for height in heights)])
+    arguments = expert_layers.layer(experts=len(counts), hidden=hidden, inner=inner, quantize_input=product)
+    x, ids, weights = expert_layers.routed(arguments, int(counts.sum()), 1)
+    ids[x[:, 0].argsort(), 0] = torch.arange(len(counts)).repeat_interleave(counts)
     y = mxfp4_gemm.Experts(**arguments).to(hopper.device)(*hopper.put(x, ids, weights))
     routine.forget()
     expert_layers.assert_close(y, oracle.experts(x, ids, weights, **arguments), product)

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats.prepared import BY_NAME, PLAIN, Layout
-from ..spec.plan import Target
-from ..spec.problem import Problem
+from ..spec.plan import Plan, Target
+from ..spec.problem import ExpertLayer, Problem
 
 VARIABLE = "MXFP4_GEMM_BACKEND"
 FALLBACK = "portable"
@@ -43,6 +43,12 @@ class Backend(NamedTuple):
     dependent_launch: bool = False  # its launches may start before the one before them ends
     one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
     follow_hints: Callable[[Any, Problem, Target], Any] = lambda config, problem, target: config
+    # If an expert's last tile runs at a lower height: a config's step between those heights.
+    height_step: Callable[[Any], int] | None = None
+    # Whether, with the two products' configs, the first can quantise the hidden values for a second that takes bf16:
+    quantizes_in_gate: Callable[[Any, Any], bool] = lambda gate_up, down: False
+    # The whole layer's plan, where those configs need no sorted rows:
+    unsorted_layer: Callable[[ExpertLayer, Target, Any, Any], Plan | None] = lambda layer, target, gate_up, down: None
 
 
 def why_unlisted(config: Any, choices: dict[str, Any]) -> str | None:

@@ -1,56 +1,18 @@
 """The plan of a whole layer of experts, on every GPU backend: route, two products and their passes, and the sum."""
 
-import math
+import dataclasses
 from typing import Any
 
 import torch
 
 from ..formats.sizes import cdiv, next_power_of_two
 from ..gemm.combine import combine_kernel
-from ..gemm.route import route_kernel
 from ..spec.plan import Buffer, Plan, Pointer, Target, chain, renamed, strided
-from ..spec.problem import DOWN_KEYS, ExpertLayer, Problem
-from . import module_of, passes
-from .schedule import most_tiles
+from ..spec.problem import DOWN_KEYS, ExpertLayer, Input, Problem
+from . import module_of, passes, routing
 
-# A program's lanes, and the picks that each takes at a time: the first that hold them all, or the last. The weights
-# have pushed this kernel's code out of every cache, so the shortest code is the quickest.
-_ROUTE_TILES = ((128, 1), (512, 2), (512, 8))
-_WARP = 32
-_FEWEST_BINS = 64  # of a histogram: one for each lane of the widest warp
 _NARROW_SUM, _WIDE_SUM = 512, 1024  # columns; the first is for few tokens, so that they fill the chip
-
-
-def _route(layer: ExpertLayer, target: Target, heights: list[int]) -> Plan:
-    picks, experts, ids = layer.down.m, layer.experts, layer.ids.addressing
-    lanes, at_once = next((tile for tile in _ROUTE_TILES if picks <= math.prod(tile)), _ROUTE_TILES[-1])
-    plan = passes.single(
-        route_kernel,
-        target,
-        programs=1 + experts,
-        warps=lanes // _WARP,
-        ids=Pointer(layer.ids.name),
-        row_stride=ids.row_stride,
-        column_stride=ids.column_stride,
-        expert_map=strided(layer.expert_map),
-        sources=Pointer("sources"),
-        places=Pointer("places"),
-        first_table=Pointer("table"),
-        second_table=Pointer("down_table"),
-        m=layer.down.rows,
-        top_k=layer.down.top_k,
-        first_size=most_tiles(picks, experts, heights[0]),
-        second_size=most_tiles(picks, experts, heights[1]),
-        EXPERTS=experts,
-        PADDED_EXPERTS=max(next_power_of_two(experts), _FEWEST_BINS),
-        MAPPED=layer.mapped,
-        FIRST_HEIGHT=heights[0],
-        SECOND_HEIGHT=heights[1],
-        LANES=lanes,
-        AT_ONCE=at_once,
-    )
-    buffers = (Buffer(name=name, shape=(layer.down.rows,), dtype=torch.int32) for name in ("sources", "places"))
-    return plan._replace(buffers=tuple(buffers))
+_SUM_WARPS = 2  # each finds its token's picks for itself
 
 
 def _combine(layer: ExpertLayer, target: Target) -> Plan:
@@ -60,6 +22,7 @@ def _combine(layer: ExpertLayer, target: Target) -> Plan:
         combine_kernel,
         target,
         programs=tokens * cdiv(n, block),
+        warps=_SUM_WARPS,
         rows=Pointer(layer.down.epilogue.y.name),
         places=Pointer("places"),
         weights=Pointer(layer.weights.name),
@@ -76,11 +39,29 @@ def _result(product: Problem, width: int) -> Buffer:
     return Buffer(name=product.epilogue.y.name, shape=(product.rows, width), dtype=product.epilogue.y.dtype)
 
 
+def _quantized_by_gate(layer: ExpertLayer) -> ExpertLayer:
+    """With the hidden values quantised in the first product's epilogue, which leaves the second weight-only."""
+    hidden = layer.down.x.values._replace(dtype=torch.bfloat16)
+    epilogue = layer.gate_up.epilogue._replace(y=hidden, quantize_as=layer.down.x)
+    return layer._replace(
+        gate_up=dataclasses.replace(layer.gate_up, epilogue=epilogue),
+        down=dataclasses.replace(layer.down, x=Input(values=hidden)),
+    )
+
+
+def in_turn(gate_up: Plan, down: Plan) -> Plan:
+    """A backend always uses the same names, so the second product's get others."""
+    return chain(gate_up, renamed(down, DOWN_KEYS | {buffer.name: f"down_{buffer.name}" for buffer in down.buffers}))
+
+
 def plan(layer: ExpertLayer, target: Target, gate_up_config: Any, down_config: Any) -> Plan:
-    backend = module_of(target)
-    gate_up, down = backend.plan(layer.gate_up, target, gate_up_config), backend.plan(layer.down, target, down_config)
-    # A backend always uses the same names, so the second product's get others.
-    down = renamed(down, DOWN_KEYS | {buffer.name: f"down_{buffer.name}" for buffer in down.buffers})
+    module, configs = module_of(target), (gate_up_config, down_config)
+    if layer.down.x.quantize_to and module.BACKEND.quantizes_in_gate(*configs):
+        layer = _quantized_by_gate(layer)
+    if unsorted := module.BACKEND.unsorted_layer(layer, target, *configs):
+        return unsorted
+    products = in_turn(module.plan(layer.gate_up, target, gate_up_config), module.plan(layer.down, target, down_config))
     results = Plan(buffers=(_result(layer.gate_up, layer.down.k), _result(layer.down, layer.down.n)))
-    route = _route(layer, target, [gate_up_config.block_m, down_config.block_m])
-    return chain(results, route, gate_up, down, _combine(layer, target))
+    step = module.BACKEND.height_step
+    heights = (routing.Heights(tallest=each.block_m, step=step(each) if step else each.block_m) for each in configs)
+    return chain(results, routing.plan(layer, target, *heights), products, _combine(layer, target))

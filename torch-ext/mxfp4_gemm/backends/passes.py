@@ -31,6 +31,7 @@ _REGROUPED_COLUMNS = 128  # see `gemm.orders`
 # For W4A8's pass, which takes whole rows:
 _WIDEST_ROW, _WIDEST_SCAN, _NARROWEST_SHARE, _MOST_ROW_PROGRAMS, _MOST_WARPS = 32768, 8192, 4096, 8, 16
 _MANY_ROWS_PER_WARP, _ROTATED_PER_WARP, _FEW_ROWS_PER_WARP = 2048, 1024, 512  # columns
+_ROWS_PER_UNIT = 16
 _CHUNK_ELEMENTS, _FEWEST_CHUNK_ROWS = 1 << 25, 16
 
 
@@ -149,6 +150,12 @@ def _row_shares(target: Target, x: Input, m: int, columns: int) -> tuple[int, in
     return min(cdiv(columns, block_k), _MOST_ROW_PROGRAMS), scan, block_k, max(block_k, scan) // _FEW_ROWS_PER_WARP
 
 
+def rows_at_once(problem: Problem, target: Target) -> Rows:
+    """For a pass that takes whole rows. Where most may be unused, a program for each would be too slow to start."""
+    most = _ROWS_PER_UNIT * target.units
+    return problem.rows.then(lambda rows: min(rows, most)) if problem.x.live else problem.rows
+
+
 def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple: int, order: str | None) -> Plan:
     """W4A8's x in "staged", with K padded with zeros to a multiple, and each row's scale in "x_row_scales"."""
     m, x, padded_k = problem.rows, problem.x, round_up(problem.k, multiple)
@@ -156,12 +163,14 @@ def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple:
     plan = single(
         quantize_fp8_kernel,
         target,
-        programs=m * row_programs,
+        programs=rows_at_once(problem, target) * row_programs,
         warps=min(max(warps, _WARPS), _MOST_WARPS),
         x=strided(x.values),
         out=Pointer("staged"),
         row_scales=Pointer("x_row_scales"),
         m=m,
+        rows_at_once=rows_at_once(problem, target),
+        live=x.live and Pointer(x.live.name),
         K=problem.k,
         PADDED_K=padded_k,
         ORDER=order,
@@ -195,7 +204,7 @@ def row_limit(problem: Problem, rotates: bool) -> int | None:
 
 def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
     """The two kernel arguments that `gemm.epilogue.finish` takes. A factor of one is compiled out."""
-    y, bias, divisor, gate = epilogue.y, epilogue.bias, epilogue.divisor, epilogue.gate
+    y, bias, divisor, gate, hidden = epilogue.y, epilogue.bias, epilogue.divisor, epilogue.gate, epilogue.quantize_as
     spec = EpilogueSpec(
         divides=divisor is not None,
         scales_sum=epilogue.alpha != 1,
@@ -204,10 +213,14 @@ def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
         activation=gate.activation if gate else epilogue.activation,
         bias_columns=n if bias and not bias.addressing.row_stride else 0,
         bias_in_halves=epilogue.bias_in_halves,
+        eviction="evict_last" if epilogue.read_next else "",
         gates=gate is not None,
         gate_alpha=gate.alpha if gate else 1.0,
         gate_beta=gate.beta if gate else 0.0,
         limit=gate and gate.limit,
+        via_fp16=bool(hidden and hidden.values.dtype == torch.float16),
+        to_fp8=bool(hidden and hidden.quantize_to is Format.FP8),
+        carry=hidden and carry(hidden),
     )
     output = Output(
         y=strided(y),

@@ -28,10 +28,15 @@ def combine_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     begin_pass(DEPENDENT)
     for first in range(0, top_k, _PICKS_AT_ONCE):
+        loaded = ()
         for ahead in tl.static_range(_PICKS_AT_ONCE):
             pick = tl.cast(first + ahead, tl.int64)
-            place = tl.load(places + token * top_k + pick, mask=pick < top_k, other=-1).to(tl.int64)
-            weight = tl.load(weights + token * row_stride + pick * column_stride, mask=place >= 0, other=0.0)
-            row = tl.load(rows + place * N + columns, mask=(place >= 0) & (columns < N), other=0.0)
-            total += weight.to(tl.float32) * row.to(tl.float32)
+            place = tl.load(places + token * top_k + pick, mask=pick < top_k, other=-1)
+            weight = tl.load(weights + token * row_stride + pick * column_stride, mask=place >= 0)
+            pointers, inside = rows + place.to(tl.int64) * N + columns, (place >= 0) & (columns < N)
+            loaded += ((place, weight, tl.load(pointers, mask=inside, eviction_policy="evict_first")),)  # type: ignore[assignment]
+        for ahead in tl.static_range(_PICKS_AT_ONCE):
+            place, weight, row = loaded[ahead]  # type: ignore[var-annotated]
+            if place >= 0:  # most picks may be other ranks', and the arithmetic would then outlast the loads
+                total = tl.fma(row.to(tl.float32), weight.to(tl.float32), total)
     tl.store(element(y, token, columns), total.to(y.pointer.dtype.element_ty), mask=columns < N)

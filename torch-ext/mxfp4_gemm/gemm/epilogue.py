@@ -9,9 +9,11 @@ import triton
 import triton.language as tl
 
 from .addresses import element
+from .codec import block_scale, round_trip
 
 _SQRT_HALF, _LOG2_E = tl.constexpr(0.5**0.5), tl.constexpr(math.log2(math.e))
 _GELU_SLOPE, _GELU_CUBIC = tl.constexpr(2 * (2 / math.pi) ** 0.5), tl.constexpr(0.044715)
+_FP8_DROPPED_BITS = tl.constexpr(23 - 3)  # of an fp32's mantissa
 
 
 @triton.jit
@@ -55,11 +57,36 @@ def _gate(total: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def column_bias(columns: tl.tensor, matrix: tl.tensor, output: tl.tuple, EPILOGUE: tl.constexpr) -> tl.tensor:
-    """As it is stored, where every row has the same."""
+def _to_fp8_precision(values: tl.tensor) -> tl.tensor:
+    """To e4m3's four bits, ties to even. That needs no row scale, which only decides what is too small to keep."""
+    bits, UNIT = values.to(tl.int32, bitcast=True), 1 << _FP8_DROPPED_BITS
+    rounded = (bits + (UNIT // 2 - 1) + (bits >> _FP8_DROPPED_BITS & 1) & -UNIT).to(tl.float32, bitcast=True)
+    # What would overflow stays as it is, and infinity makes NaN of its row.
+    return tl.where(tl.abs(rounded) < float("inf"), rounded, values) + (values - values)
+
+
+@triton.jit
+def quantized(tile: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
+    """`results` as they are stored. Where they are quantised to MXFP4, the tile has whole blocks."""
+    if EPILOGUE.to_fp8:
+        tile = _to_fp8_precision(tile.to(tl.float32)).to(tl.bfloat16)
+    elif EPILOGUE.carry is not None:
+        blocks = tile.to(tl.float32).reshape(tile.shape[0], tile.shape[1] // 32, 32)
+        scale = block_scale(blocks, EPILOGUE.carry)
+        tile = round_trip(blocks, scale, scale).reshape(tile.shape).to(tl.bfloat16)
+    return tile
+
+
+@triton.jit
+def bias_pointers(columns: tl.tensor, matrix: tl.tensor, output: tl.tuple, EPILOGUE: tl.constexpr) -> tl.tensor:
+    """Where every row has the same bias."""
     places = columns % 2 * (EPILOGUE.bias_columns // 2) + columns // 2 if EPILOGUE.bias_in_halves else columns
-    pointers = output.bias.pointer + matrix * output.bias_stride + places * output.bias.column_stride
-    return tl.load(pointers, mask=columns < EPILOGUE.bias_columns)
+    return output.bias.pointer + matrix * output.bias_stride + places * output.bias.column_stride
+
+
+@triton.jit
+def column_bias(columns: tl.tensor, matrix: tl.tensor, output: tl.tuple, EPILOGUE: tl.constexpr) -> tl.tensor:
+    return tl.load(bias_pointers(columns, matrix, output, EPILOGUE), mask=columns < EPILOGUE.bias_columns)
 
 
 @triton.jit
@@ -73,7 +100,7 @@ def results(
     EPILOGUE: tl.constexpr,
     bias: tl.tensor | None = None,
 ) -> tl.tensor:
-    """What `finish` stores. With a gate they have half the columns."""
+    """As 16 or 32 bits. With a gate they have half the columns."""
     if EPILOGUE.divides:
         total /= tl.load(output.divisor).to(tl.float32)
     if EPILOGUE.scales_sum:
@@ -88,7 +115,7 @@ def results(
             addend *= output.beta
         total += addend
     return (_gate(total, EPILOGUE) if EPILOGUE.gates else _activate(total, EPILOGUE)).to(
-        output.y.pointer.dtype.element_ty
+        tl.float16 if EPILOGUE.via_fp16 else output.y.pointer.dtype.element_ty
     )
 
 
@@ -108,7 +135,8 @@ def finish(
     They belong to one `matrix` of a stack, or to matrix 0. `output` is a `spec.plan.Output`, and EPILOGUE an
     `EpilogueSpec`. `bias` is the `column_bias`, if the kernel has loaded that already.
     """
-    result = results(total, rows, columns, inside, matrix, output, EPILOGUE, bias)
+    result = quantized(results(total, rows, columns, inside, matrix, output, EPILOGUE, bias), EPILOGUE)
     if EPILOGUE.gates:
         columns, inside = _in_pairs(columns)[0] // 2, _in_pairs(inside.broadcast_to(total.shape))[0]
-    tl.store(element(output.y, rows, columns) + matrix * output.y_stride, result, mask=inside)
+    pointers = element(output.y, rows, columns) + matrix * output.y_stride
+    tl.store(pointers, result, mask=inside, eviction_policy=EPILOGUE.eviction)

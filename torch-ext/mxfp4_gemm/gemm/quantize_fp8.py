@@ -33,13 +33,15 @@ def _round(values: tl.tensor) -> tl.tensor:
     return values + magic - magic
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "rows_at_once"])
 def quantize_fp8_kernel(
     x: tl.tuple,
     rotation: tl.tuple,
     out: tl.tensor,
     row_scales: tl.tensor,
     m: tl.tensor,
+    live: tl.tensor | None,
+    rows_at_once: tl.tensor,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     SIDE: tl.constexpr,
@@ -50,30 +52,29 @@ def quantize_fp8_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """ROW_PROGRAMS programs take a row. Each reads all of it, SCAN columns at a time, and then writes its own tiles."""
-    row, first = tl.program_id(0) // ROW_PROGRAMS, (tl.program_id(0) % ROW_PROGRAMS).to(tl.int64) * BLOCK_K
+    first = (tl.program_id(0) % ROW_PROGRAMS).to(tl.int64) * BLOCK_K
     begin_pass(DEPENDENT)
-    if row >= m:
-        return
-    values = load_row(x, rotation, row, first, K, BLOCK_K, SIDE)
-    if BLOCK_K >= K:
-        largest = _magnitudes(values)
-    else:
-        largest = tl.zeros((SCAN,), tl.int32)
-        for start in tl.range(0, K, SCAN, loop_unroll_factor=min((K + SCAN - 1) // SCAN, _MOST_UNROLLED)):
-            largest = tl.maximum(largest, _magnitudes(load_row(x, rotation, row, start, K, SCAN, SIDE)))
-    top = tl.max(largest)
-    scale = tl.maximum((tl.minimum(top, FP32_INFINITY) + _CARRY >> 23) - _LARGEST_EXPONENT, 0)
-    inverse = scale_value(tl.where(top < FP32_INFINITY, 2 * UNIT_SCALE - scale, NAN_SCALE))
-    folded = tl.minimum(scale, _MOST_FOLDED_SCALE) if out.dtype.element_ty == tl.bfloat16 else UNIT_SCALE
-    left = tl.where(top < FP32_INFINITY, scale - folded + UNIT_SCALE, NAN_SCALE)
-    tl.store(row_scales + row, left.to(tl.uint8), mask=first == 0)
-    for offset in range(0, PADDED_K, ROW_PROGRAMS * BLOCK_K):
-        begin = first + offset
-        if offset > 0:
-            values = load_row(x, rotation, row, begin, K, BLOCK_K, SIDE)
-        rounded = values * inverse
-        if out.dtype.element_ty == tl.bfloat16:
-            rounded = _round(rounded) * scale_value(folded)
-        columns = begin + tl.arange(0, BLOCK_K)
-        tile = in_order(rounded.to(out.dtype.element_ty), ORDER)
-        tl.store(out + row.to(tl.int64) * PADDED_K + columns, tile, mask=columns < PADDED_K)
+    for row in range(tl.program_id(0) // ROW_PROGRAMS, m if live is None else tl.load(live), rows_at_once):
+        values = load_row(x, rotation, row, first, K, BLOCK_K, SIDE)
+        if BLOCK_K >= K:
+            largest = _magnitudes(values)
+        else:
+            largest = tl.zeros((SCAN,), tl.int32)
+            for start in tl.range(0, K, SCAN, loop_unroll_factor=min((K + SCAN - 1) // SCAN, _MOST_UNROLLED)):
+                largest = tl.maximum(largest, _magnitudes(load_row(x, rotation, row, start, K, SCAN, SIDE)))
+        top = tl.max(largest)
+        scale = tl.maximum((tl.minimum(top, FP32_INFINITY) + _CARRY >> 23) - _LARGEST_EXPONENT, 0)
+        inverse = scale_value(tl.where(top < FP32_INFINITY, 2 * UNIT_SCALE - scale, NAN_SCALE))
+        folded = tl.minimum(scale, _MOST_FOLDED_SCALE) if out.dtype.element_ty == tl.bfloat16 else UNIT_SCALE
+        left = tl.where(top < FP32_INFINITY, scale - folded + UNIT_SCALE, NAN_SCALE)
+        tl.store(row_scales + row, left.to(tl.uint8), mask=first == 0)
+        for offset in range(0, PADDED_K, ROW_PROGRAMS * BLOCK_K):
+            begin = first + offset
+            if offset > 0:
+                values = load_row(x, rotation, row, begin, K, BLOCK_K, SIDE)
+            rounded = values * inverse
+            if out.dtype.element_ty == tl.bfloat16:
+                rounded = _round(rounded) * scale_value(folded)
+            columns = begin + tl.arange(0, BLOCK_K)
+            tile = in_order(rounded.to(out.dtype.element_ty), ORDER)
+            tl.store(out + tl.cast(row, tl.int64) * PADDED_K + columns, tile, mask=columns < PADDED_K)

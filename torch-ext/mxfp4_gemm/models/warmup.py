@@ -17,6 +17,7 @@ from ..ops.weight import Weight, check_weight
 from ..spec import checks
 
 _USUAL_TOP_K = 8  # the most that today's models pick
+_FEW_TOKENS = 8  # which may have kernels of their own, that read the routing
 _IDS = (torch.int32, torch.int64)
 _LAYER_OPTIONS = ("top_k", "expert_map")
 
@@ -57,11 +58,13 @@ def _warm_weight(weight: Weight, max_m: int, dtype: torch.dtype, options: dict[s
 
 
 def _warm_experts(layer: Any, max_m: int, dtype: torch.dtype, top_k: int, expert_map: Any) -> None:
-    """Plans for this top_k. The kernels of any smaller one follow only the size class of its picks."""
+    """Plans for this top_k. The kernels of any smaller one follow only the size class of its picks, or few tokens."""
     device = layer._weight(layer._slots[0]).device
     counts, routing_types = _row_counts(max_m, device), [*itertools.product(_IDS, (torch.float32, dtype))]
     calls = [(tokens, top_k, types) for tokens in counts for types in routing_types]
-    others = {size_class(size_class(m) * k): (m, k, routing_types[0]) for k in range(1, top_k) for m in counts}
+    calls += [(m, k, types) for m in counts if m <= _FEW_TOKENS for k in range(1, top_k) for types in routing_types]
+    many = [m for m in counts if m > _FEW_TOKENS]
+    others = {size_class(size_class(m) * k): (m, k, routing_types[0]) for k in range(1, top_k) for m in many}
     for tokens, picks, types in (*calls, *others.values()):
         x = torch.zeros((tokens, layer.hidden_size), dtype=dtype, device=device)
         ids, weights = (torch.full((tokens, picks), -1, dtype=kind, device=device) for kind in types)

@@ -100,10 +100,12 @@ def _describe(
     plain = Epilogue(
         y=dense("expert_rows", _rows_dtype(options, picks), picks, hidden),
         bias=problem.stacked_bias("down_bias", down_bias, experts, hidden),
+        read_next=True,
     )
+    live = dense("live", torch.int32, 1, 1) if mapped else None  # most picks may be other ranks'
     layer = ExpertLayer(
         gate_up=product(options.kind, w, w_scales, source._replace(gather=True), gated),
-        down=product(options.down_kind, down_w, down_w_scales, source._replace(values=gated.y), plain),
+        down=product(options.down_kind, down_w, down_w_scales, source._replace(values=gated.y, live=live), plain),
         experts=experts,
         ids=operand("ids", ids),
         weights=operand("weights", weights),

@@ -70,11 +70,16 @@ class EpilogueSpec(NamedTuple):
     activation: str | None
     bias_columns: int  # N, if every row has the same bias, and otherwise 0
     bias_in_halves: bool
+    eviction: str  # of y from the cache, as Triton names it
     # A `Gate`, whose activation is the one above:
     gates: bool
     gate_alpha: float
     gate_beta: float
     limit: float | None
+    # Its results may be quantised, after they are rounded to 16 bits:
+    via_fp16: bool
+    to_fp8: bool
+    carry: int | None  # to MXFP4: see `ROUNDING_CARRY`
 
 
 class Stacked(NamedTuple):

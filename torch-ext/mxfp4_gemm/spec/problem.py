@@ -74,6 +74,7 @@ class Input(NamedTuple):
     rounding: str = "even"  # of quantising to MXFP4
     rotation: Rotation | None = None  # which comes before any quantising
     gather: bool = False  # after that, row r of the product takes the row that the buffer "sources" names
+    live: Operand | None = None  # one element: how many of the first rows are used. A pass may skip the others
 
     @property
     def given(self) -> Format:
@@ -95,6 +96,8 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     gate: Gate | None = None  # in place of an activation. y then has N/2 columns
     bias_in_halves: bool = False  # the even columns' bias comes first, and then the odd ones'
+    quantize_as: Input | None = None  # a gate's results are rounded as this x of the next product would be, to a bf16 y
+    read_next: bool = False  # the next launch reads y, so the cache should keep it
 
 
 class Stack(NamedTuple):

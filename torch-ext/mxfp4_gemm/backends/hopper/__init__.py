@@ -2,7 +2,8 @@
 
 from ...formats.prepared import TILED
 from .. import Backend, passes
-from .config import Config, why_illegal
+from . import few_tokens
+from .config import FP8_ROUTES, Config, height_step, why_illegal
 from .heuristic import default_config
 from .launches import plan
 
@@ -13,4 +14,7 @@ BACKEND = Backend(
     quantizer=passes.ARITHMETIC_QUANTIZER,
     dependent_launch=True,
     one_sum_order=True,
+    height_step=height_step,
+    quantizes_in_gate=lambda gate_up, down: down.route not in FP8_ROUTES,
+    unsorted_layer=few_tokens.plan,
 )

@@ -1,9 +1,10 @@
 """The ways to run a GEMM on Hopper, and which of them fit the chip."""
 
+import math
 from typing import NamedTuple
 
 from ...formats.mxfp4 import BLOCK, BLOCK_BYTES
-from ...formats.prepared import PLAIN, TILED
+from ...formats.prepared import PLAIN, SHUFFLED, TILED
 from ...formats.sizes import cdiv, next_power_of_two
 from ...formats.tiled import TILE_K, TILE_ROWS
 from ...gemm.hopper.records import Partition
@@ -26,7 +27,8 @@ _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its accumulators a
 _AMPLE_REGISTERS = 72  # beside its accumulators, with which it can leave the producer more
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
 _MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `fixup.py` takes
-_MOST_MMA_TOKENS, _MMA_STEP = 16, (4 * TILE_K, 1)
+MOST_MMA_TOKENS, _QUARTERED_STEP = 16, (4 * TILE_K, 1)
+LONGEST_PANEL_K, _WIDEST_PANEL = 1024, 8
 _MOST_FP8_SUBTILES = 2
 _WORD_BYTES = 4
 _MOST_X_STRIDE = 2**31  # in vectors
@@ -71,12 +73,37 @@ class Grid(NamedTuple):
     partition: Partition
 
 
+def has_experts(problem: Problem) -> bool:
+    return bool(problem.stack and problem.stack.offsets)
+
+
+def panel_of(config: Config, problem: Problem) -> int:
+    """How many neighbouring tiles of an expert make a panel: see `gemm/hopper/segments.py`."""
+    if not has_experts(problem) or problem.k > LONGEST_PANEL_K:
+        return 1
+    columns = cdiv(problem.n, config.groups * TILE_ROWS)
+    return max(width for width in range(1, _WIDEST_PANEL + 1) if columns % width == 0)
+
+
+def height_step(config: Config) -> int:
+    """An expert's last tile runs at the next multiple of this. Each such height is code that has to be compiled."""
+    coarse = config.block_m % 64 == 0 and config.block_m >= (192 if config.route in FP8_ROUTES else 256)
+    return 64 if coarse else math.gcd(config.block_m, 32 if config.block_m > 32 else 16)
+
+
+def in_quarters(config: Config) -> bool:
+    """Whether the warps divide a step's columns, and not its rows: see `gemm/hopper/mma_sync.py`."""
+    return config.route == "mma" and (config.block_k, config.groups) == _QUARTERED_STEP
+
+
 def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) -> Grid:
     span = passes.span_of(problem, 1, config.block_k)
     steps, columns = span // config.block_k, cdiv(problem.n, config.groups * TILE_ROWS) * cdiv(problem.k, span)
     # The caller may have fixed the order of the sum. A stack has one span too, but its tiles may be shared.
     unshared = problem.batch_invariant or (problem.forced_span and not problem.stack)
     splits = 1 if unshared else min(config.splits, steps, _MOST_SPLITS)
+    if (panel := panel_of(config, problem)) > 1:  # whose tiles take the place of steps, and need no fixup
+        steps, columns, splits = panel, columns // panel, panel
     programs = min(row_tiles * columns * splits, target.units * config.resident)
     held_waves = config.held_waves if splits > 1 else 0
     work = partition.fn(row_tiles, columns, steps, programs, splits, held_waves)
@@ -92,6 +119,13 @@ def scale_read(problem: Problem) -> str:
         return "bytes"
     in_runs = by_row and whole_rows and addressing.column_stride == 1 and problem.k % TILE_K == 0
     return "runs" if addressing.layout == TILED.name or in_runs else "words"
+
+
+def has_whole_blocks(problem: Problem) -> bool:
+    """Whether each block of the weights is an aligned 16 bytes. The portable backend takes any others."""
+    scales = problem.w_scales.addressing
+    odd_scales = scales.layout == SHUFFLED.name and (scales.column_stride != 1 or scales.fold != 0)
+    return problem.w.in_vectors and not odd_scales
 
 
 def takes_x_as_it_is(problem: Problem) -> bool:
@@ -114,7 +148,7 @@ def most_stages(config: Config, problem: Problem) -> int:
     x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.terms(problem)
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
     reserved = _RESERVED_BYTES + config.groups * max(
-        _MMA_SUM_BYTES * (config.route == "mma"),
+        _MMA_SUM_BYTES * in_quarters(config),
         _GATED_BYTES * bool(problem.epilogue.gate),
         _ROW_SCALE_BYTES * has_row_scales(config, problem),
     )
@@ -124,7 +158,7 @@ def most_stages(config: Config, problem: Problem) -> int:
 def fitted(config: Config, problem: Problem) -> Config:
     """With no more stages than fit, and at least two. For those it takes shorter steps, or more of the SM."""
     if most_stages(config, problem) < _FEWEST_STAGES:
-        if config.block_k > TILE_K and config.route != "mma":
+        if config.block_k > TILE_K:
             return fitted(config._replace(block_k=config.block_k // 2), problem)
         if config.resident > 1:
             return fitted(config._replace(resident=config.resident - 1), problem)
@@ -133,7 +167,7 @@ def fitted(config: Config, problem: Problem) -> Config:
 
 def _accumulator_registers(config: Config) -> int:
     """The registers of a lane that hold accumulators. W4A4 on FP8 has a subtile's run beside the totals."""
-    if config.route == "mma":
+    if in_quarters(config):
         return 2 * config.block_m
     first_subtile = next_power_of_two(config.block_m + 1) // 2
     return (config.block_m + first_subtile * (config.route == "fp8")) // 2
@@ -145,7 +179,7 @@ def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
     launch = min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
     total = launch * (config.groups + 1)
     spare = total - config.groups * (_accumulator_registers(config) + _AMPLE_REGISTERS)
-    if problem.x.gather and config.block_m >= _TALL_TILE and spare >= _GATHERING_REGISTERS:
+    if has_experts(problem) and config.block_m >= _TALL_TILE and spare >= _GATHERING_REGISTERS:
         producer = _GATHERING_REGISTERS
     else:
         producer = _MORE_PRODUCER_REGISTERS if spare >= _MORE_PRODUCER_REGISTERS else _PRODUCER_REGISTERS
@@ -156,8 +190,8 @@ def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     if reason := why_unlisted(config, _CHOICES):
         return reason
-    if config.route == "mma" and (config.block_m > _MOST_MMA_TOKENS or (config.block_k, config.groups) != _MMA_STEP):
-        return f"mma needs a block_m of at most {_MOST_MMA_TOKENS}, and {_MMA_STEP} as block_k and groups"
+    if config.route == "mma" and config.block_m > MOST_MMA_TOKENS:
+        return f"mma needs a block_m of at most {MOST_MMA_TOKENS}"
     if config.route == "mma" and problem.batch_invariant:
         return "mma sums in another order than the larger tiles"
     if config.route == "fp8" and config.block_m.bit_count() > _MOST_FP8_SUBTILES:

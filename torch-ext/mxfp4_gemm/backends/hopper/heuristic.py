@@ -15,6 +15,7 @@ from ...formats.tiled import TILE_ROWS
 from ...spec.plan import Target
 from ...spec.problem import Problem
 from .. import passes
+from . import expert_tiles
 from .config import FP8_ROUTES, Config, grid_of, most_stages, takes_x_as_it_is, why_illegal
 
 
@@ -69,7 +70,6 @@ TILES = (
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
-_UNEVEN_ROWS = 768  # of an expert, from which routing varies too much to tell how full its last tile is
 _SHORT_K = 512  # which a low tile takes in one step
 
 _LONG, _L2_BYTES = 300, 25e6  # the call that lowers the clock most, and what L2 holds of x
@@ -147,8 +147,6 @@ def estimate(
             loop += costs.l2_misses * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)
     loop *= 1 + busy**2 * (costs.busy + costs.busy_and_long * min(loop / _LONG, 1))
     time += math.hypot(loop**2, (n * k / costs.weights_per_microsecond) ** 2) ** 0.5  # the longer, or a little more
-    if problem.stack and problem.stack.offsets and m >= _UNEVEN_ROWS:
-        time *= m / round_up(m, tile.block_m)
     if not takes_x_as_it_is(problem):
         time += costs.pass_launch + costs.pass_element * m * k + costs.pass_row * k / 1024 * (tile.route == "fp8")
     return time
@@ -160,10 +158,8 @@ def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
         return
     tiles = cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
     block_k = _SHORT_K if tile.block_k < problem.k <= _SHORT_K and tile.block_m <= 64 else tile.block_k
-    # How many tiles the experts have is only guessed here, so whatever is left after the waves must be shared.
-    guessed = problem.stack and problem.stack.offsets and tiles > target.units * len(tile.stages)
     steps = cdiv(problem.k, block_k)
-    for splits in sorted({min(splits, steps) for splits in _SPLITS[2 if guessed else 0 :]}):
+    for splits in sorted({min(splits, steps) for splits in _SPLITS}):
         resident = min(cdiv(tiles * splits, target.units), len(tile.stages))
         config = Config(
             route=tile.route,
@@ -187,5 +183,7 @@ def options(problem: Problem, target: Target) -> dict[Config, Tile | None]:
 
 
 def default_config(problem: Problem, target: Target) -> Config:
+    if problem.stack and problem.stack.offsets:
+        return expert_tiles.default_config(problem, problem.stack, target)
     tiles = options(problem, target)
     return min(tiles, key=lambda config: estimate(config, tiles[config], problem, target))

@@ -1,5 +1,6 @@
 """The backend for every GPU without one of its own: 16-bit matrix instructions, from plain Triton."""
 
+from ...formats.mxfp4 import BLOCK
 from ...formats.prepared import TILED, TILED_128
 from .. import Backend, passes
 from .chips import chip_of
@@ -11,4 +12,5 @@ __all__ = ["BACKEND", "Config", "default_config", "plan", "why_illegal"]
 BACKEND = Backend(
     layout=lambda target: TILED if chip_of(target).amd else TILED_128,
     quantizer=passes.ARITHMETIC_QUANTIZER,
+    quantizes_in_gate=lambda gate_up, down: gate_up.block_n >= 2 * BLOCK,
 )

@@ -46,7 +46,7 @@ def _by_thread(items: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def load_words(tile: gl.shared_memory_descriptor, SPEC: gl.constexpr) -> gl.tensor:
     WIDTH: gl.constexpr = 1 if SPEC.w.layout == "tiled" and not SPEC.fp8 else 4
-    return _by_thread(tile.load(layouts.by_block(SPEC.rows, tile.shape[1] // WIDTH, WIDTH, SPEC.mma_sync)), WIDTH)
+    return _by_thread(tile.load(layouts.by_block(SPEC.rows, tile.shape[1] // WIDTH, WIDTH, SPEC.quarters)), WIDTH)
 
 
 @gluon.jit
@@ -103,11 +103,11 @@ def load_scales(
     SCALES: gl.constexpr = SPEC.w_scales
     ROWS: gl.constexpr = SPEC.rows
     BLOCKS: gl.constexpr = SPEC.block_k // 32
-    LAYOUT: gl.constexpr = layouts.by_block(ROWS, BLOCKS, 1, SPEC.mma_sync)
+    LAYOUT: gl.constexpr = layouts.by_block(ROWS, BLOCKS, 1, SPEC.quarters)
     if SPEC.fp8 or SPEC.fp16:
         row_scales = row_scales[:, None]
     if SPEC.scale_read == "runs":
-        RUNS: gl.constexpr = layouts.by_run(ROWS, BLOCKS // 4, SPEC.mma_sync)
+        RUNS: gl.constexpr = layouts.by_run(ROWS, BLOCKS // 4, SPEC.quarters)
         words = tile.load(gl.SliceLayout(2, RUNS))[:, :, None] + gl.zeros([ROWS, BLOCKS // 4, 4], gl.int32, RUNS)
         words = gl.convert_layout(words.reshape(ROWS, BLOCKS), LAYOUT, assert_trivial=True)
     else:
@@ -187,7 +187,7 @@ def as_operand(registers: gl.tensor, ACCUMULATOR: gl.constexpr, SPEC: gl.constex
     copies = _twice(_twice(registers)) if SPEC.fp8 else _twice(registers)
     copies = copies.reshape(ROWS, 4, COUNT, WIDTH).permute(0, 2, 1, 3).reshape(ROWS, 4 * COUNT * WIDTH)
     copies = layouts.to_instruction_rows(copies)
-    if SPEC.mma_sync:
+    if SPEC.quarters:
         copies = copies.reshape(4, SPEC.rows, SPEC.part)
     copies = gl.convert_layout(copies, gl.DotOperandLayout(0, ACCUMULATOR, WIDTH), assert_trivial=True)
     if SPEC.fp8:

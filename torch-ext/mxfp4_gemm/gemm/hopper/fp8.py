@@ -45,9 +45,15 @@ def look_up(words: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tenso
 
 @triton.jit
 def _load(
-    x: tl.tuple, rotation: tl.tuple, start: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, SIDE: tl.constexpr
+    x: tl.tuple,
+    rotation: tl.tuple,
+    row: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> tl.tensor:
-    return load_row(x, rotation, tl.program_id(0), start, K, BLOCK_K, SIDE).reshape(1, BLOCK_K // 32, 32)
+    return load_row(x, rotation, row, start, K, BLOCK_K, SIDE).reshape(1, BLOCK_K // 32, 32)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -58,6 +64,7 @@ def narrow_x_kernel(
     row_scales: tl.tensor,
     factors: tl.tensor,
     m: tl.tensor,
+    live: tl.tensor | None,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     CARRY: tl.constexpr,
@@ -66,31 +73,30 @@ def narrow_x_kernel(
     BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One program quantises a row. `factors`, unless None, and SHARED are for cuBLAS: see `cublas.py`."""
+    """A program quantises whole rows. `factors`, unless None, and SHARED are for cuBLAS: see `cublas.py`."""
     begin_pass(DEPENDENT)
-    if tl.program_id(0) >= m:
-        return
-    blocks = _load(x, rotation, 0, K, BLOCK_K, SIDE)
-    scales = block_scale(blocks, CARRY)
-    largest, lowest = scales, tl.where(scales == 0, NAN_SCALE, scales)
-    for start in range(BLOCK_K, K, BLOCK_K):
-        later = block_scale(_load(x, rotation, start, K, BLOCK_K, SIDE), CARRY)
-        largest, lowest = tl.maximum(largest, later), tl.minimum(lowest, tl.where(later == 0, NAN_SCALE, later))
-    row_scale = tl.minimum(tl.max(largest) + 1 & -2, NAN_SCALE - 1)
-    if SHARED:
-        least = tl.min(lowest)
-        fits = (least >= SHARED_X_SCALE - E5M2_SPAN) & (least <= row_scale) & (row_scale <= SHARED_X_SCALE)
-        row_scale = tl.where(fits, SHARED_X_SCALE, row_scale)
-        tl.store(factors, 1.0 / (1 << E5M2_SCALE - SHARED_X_SCALE), mask=tl.program_id(0) == 0)
-    elif factors is not None:
-        tl.store(factors + tl.program_id(0), power_of_two(row_scale - E5M2_SCALE))
-    tl.store(row_scales + tl.program_id(0), row_scale.to(tl.uint8))
-    for start in range(0, PADDED_K, BLOCK_K):
-        if start > 0:
-            blocks = _load(x, rotation, start, K, BLOCK_K, SIDE)
-            scales = block_scale(blocks, CARRY)
-        lowered = tl.where(scales == NAN_SCALE, NAN_SCALE, tl.maximum(scales - row_scale + E5M2_SCALE, 0))
-        values = round_trip(blocks, scales, lowered).to(tl.float8e5)
-        columns = start + tl.arange(0, BLOCK_K)
-        row = out + tl.program_id(0).to(tl.int64) * PADDED_K
-        tl.store(row + columns, in_order(values.reshape(BLOCK_K), "fp8"), mask=columns < PADDED_K)
+    for row in range(tl.program_id(0), m if live is None else tl.load(live), tl.num_programs(0)):
+        blocks = _load(x, rotation, row, 0, K, BLOCK_K, SIDE)
+        scales = block_scale(blocks, CARRY)
+        largest, lowest = scales, tl.where(scales == 0, NAN_SCALE, scales)
+        for start in range(BLOCK_K, K, BLOCK_K):
+            later = block_scale(_load(x, rotation, row, start, K, BLOCK_K, SIDE), CARRY)
+            largest, lowest = tl.maximum(largest, later), tl.minimum(lowest, tl.where(later == 0, NAN_SCALE, later))
+        row_scale = tl.minimum(tl.max(largest) + 1 & -2, NAN_SCALE - 1)
+        if SHARED:
+            least = tl.min(lowest)
+            fits = (least >= SHARED_X_SCALE - E5M2_SPAN) & (least <= row_scale) & (row_scale <= SHARED_X_SCALE)
+            row_scale = tl.where(fits, SHARED_X_SCALE, row_scale)
+            tl.store(factors, 1.0 / (1 << E5M2_SCALE - SHARED_X_SCALE), mask=row == 0)
+        elif factors is not None:
+            tl.store(factors + row, power_of_two(row_scale - E5M2_SCALE))
+        tl.store(row_scales + row, row_scale.to(tl.uint8))
+        for start in range(0, PADDED_K, BLOCK_K):
+            if start > 0:
+                blocks = _load(x, rotation, row, start, K, BLOCK_K, SIDE)
+                scales = block_scale(blocks, CARRY)
+            lowered = tl.where(scales == NAN_SCALE, NAN_SCALE, tl.maximum(scales - row_scale + E5M2_SCALE, 0))
+            values = round_trip(blocks, scales, lowered).to(tl.float8e5)
+            columns = start + tl.arange(0, BLOCK_K)
+            pointers = out + tl.cast(row, tl.int64) * PADDED_K + columns
+            tl.store(pointers, in_order(values.reshape(BLOCK_K), "fp8"), mask=columns < PADDED_K)

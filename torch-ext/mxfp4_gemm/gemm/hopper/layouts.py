@@ -61,6 +61,20 @@ def subtile_start(block_m: int, tokens: int) -> int:
 
 
 @gluon.constexpr_function
+def in_each_warp() -> gl.DistributedLinearLayout:
+    """An element for each lane."""
+    return gl.DistributedLinearLayout([], [[lane] for lane in _powers(1, 32)], [[0], [0]], [], [32])
+
+
+@gluon.constexpr_function
+def picks(tokens: int, top_k: int) -> gl.DistributedLinearLayout:
+    """(tokens, top_k) in each warp, where a thread has the tokens that it has in `results`."""
+    registers = [[1, 0], *([token, 0] for token in _powers(8, tokens)), *([0, pick] for pick in _powers(8, top_k))]
+    lanes = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 0], [0, 0]], [], [tokens, top_k])
+
+
+@gluon.constexpr_function
 def in_order(width: int) -> gl.BlockedLayout:
     """One dimension, of which each thread in turn takes `width`."""
     return gl.BlockedLayout([width], [32], [4], [0])

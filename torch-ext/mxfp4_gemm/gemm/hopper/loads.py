@@ -1,7 +1,8 @@
 """The producer warpgroup: it copies each step's tiles from global to shared memory, ahead of the multiplying warps.
 
 Whatever lies past the last row or past K is not read, and arrives as zeros. A tall tile of x comes by the copy engine
-(TMA), which knows only of the whole x: in a stack it reads on into the next matrix's rows, whose results are dropped.
+(TMA), unless it is an expert's. That knows only of the whole x: in a batch it reads on into the next matrix's rows,
+whose results are dropped.
 """
 
 from triton.experimental import gluon
@@ -10,12 +11,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from .. import dependent_launch
 from ..addresses import data_offsets, scale_offsets
-from . import layouts, segments
+from . import layouts, prefetch, segments
 from .layouts import indices
-from .loop import advance
 from .records import Operands, Partition, PipelineState, Ring, Segment
+from .ring import advance, x_rows
 
-_PREFETCH_K = gl.constexpr(512)  # more would delay the first step's own bytes
 _VECTOR_BYTES, _ROW_THREADS = gl.constexpr(16), gl.constexpr(8)  # so a row's threads copy a whole line of 128 bytes
 # Both were renamed in Triton 3.8.
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -42,18 +42,18 @@ def _own_and_later(rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _first_addresses(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Where a subtile's rows of x enter the segment: (token, thread), for the eight threads that copy a row."""
-    rows, threads = indices(TOKENS, _ROW_THREADS, layouts.coalesced(_ROW_THREADS, 1, _ROW_THREADS))
+def _first_addresses(operands: Operands, segment: Segment, START: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Where `copy_m` rows of x enter the segment: (token, thread), for the eight threads that copy a row."""
+    rows, threads = indices(SPEC.copy_m, _ROW_THREADS, layouts.coalesced(_ROW_THREADS, 1, _ROW_THREADS))
     own, later = _own_and_later(rows)
-    later += layouts.subtile_start(SPEC.block_m, TOKENS)
+    later += START
     stride = _anew(operands.x_stride).to(gl.uint32).to(gl.int64)
     if SPEC.gathers:
         present = later < _anew(segment.height) - own
         sources = gl.load(operands.sources + segment.first_m + own + later, mask=present, other=0)
         vectors = sources.to(gl.uint32).to(gl.int64) * stride
     else:
-        vectors = (segment.first_m + own) * stride + later * stride
+        vectors = (own if SPEC.shares_x else segment.first_m + own) * stride + later * stride
     return (operands.x + segment.k).to(gl.int64) + (vectors + threads) * _VECTOR_BYTES
 
 
@@ -87,6 +87,26 @@ def _copy_x(
     if SPEC.x_columns % SPEC.block_k:
         inside &= columns // 32 * 32 < SPEC.x_columns - k
     _copy(tile, gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, VECTOR]), mask=inside)
+
+
+@gluon.jit
+def _copy_x_by_rows(
+    operands: Operands,
+    ring: Ring,
+    stage: gl.tensor,
+    addresses: gl.tuple,
+    height: gl.tensor,
+    k: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """It leaves out the rows that a lower tile will not read."""
+    for term in gl.static_range(SPEC.terms):
+        slot = stage * SPEC.terms + term
+        offset = term * operands.term_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
+        for run in gl.static_range(len(addresses)):
+            left = height - run * SPEC.copy_m
+            if run == 0 or SPEC.lower_m == 0 or left > 0:
+                _copy_x(x_rows(ring.x, slot, run * SPEC.copy_m, SPEC.copy_m), addresses[run] + offset, left, k, SPEC)
 
 
 @gluon.jit
@@ -139,74 +159,69 @@ def _copy_scales(
 
 
 @gluon.jit
-def load_loop(operands: Operands, stack: gl.tuple, ring: Ring, work: Partition, SPEC: gl.constexpr) -> None:
+def _load_piece(
+    operands: Operands,
+    output: gl.tuple,
+    ring: Ring,
+    state: PipelineState,
+    piece: Segment,
+    done: gl.tensor,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> PipelineState:
+    """`done` counts the segment's earlier pieces. After a lap of a panel, the ring may hold the right x already."""
+    w = operands.w + piece.matrix * SPEC.w.matrix_stride
+    w_scales = operands.w_scales + piece.matrix * SPEC.w_scales.matrix_stride
+    if SPEC.experts:
+        prefetch.bias_and_row_scales(w_scales, output, piece, SPEC, EPILOGUE)
+    addresses = ()
+    for start in gl.static_range(0, 0 if SPEC.overhang else SPEC.block_m, SPEC.copy_m):
+        addresses += (_first_addresses(operands, piece, start, SPEC),)  # type: ignore[assignment]
+    for step in range(1 if SPEC.steps == 1 and not SPEC.repairs else piece.steps):
+        k, stage = piece.k + step * SPEC.block_k, state.stage
+        mbarrier.wait(ring.emptied.index(stage), state.phase)
+        if SPEC.overhang:
+            _copy_x_by_maps(operands, ring, stage, piece.first_m, k, SPEC)
+        for warpgroup in gl.static_range(SPEC.warpgroups):
+            row = piece.first_n + warpgroup * SPEC.rows
+            _copy_weights(ring.w.index(stage * SPEC.warpgroups + warpgroup), w, row, k, SPEC)
+            _copy_scales(ring.scales.index(stage * SPEC.warpgroups + warpgroup), w_scales, row, k, SPEC)
+        if not SPEC.keeps_x or done < SPEC.stages // SPEC.steps:
+            _copy_x_by_rows(operands, ring, stage, addresses, piece.height, k, SPEC)
+        async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
+        if SPEC.scale_read == "bytes":
+            mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
+        state = advance(state, SPEC)
+        addresses = [_next_addresses(each, SPEC) for each in addresses]  # type: ignore[assignment, var-annotated]
+    return state
+
+
+@gluon.jit
+def load_loop(
+    operands: Operands,
+    stack: gl.tuple,
+    output: gl.tuple,
+    ring: Ring,
+    work: Partition,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
     """It runs on into the next segment, so that those loads overlap the end of this one."""
     state = PipelineState(stage=0, phase=1)
     for index in range(segments.count(work, SPEC)):
         segment = segments.segment(index, work, operands, stack, SPEC)
-        w = operands.w + segment.matrix * SPEC.w.matrix_stride
-        w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
         if index == 0:
+            if SPEC.routed_early:
+                prefetch.first_steps(operands, segment, stack, SPEC)
             dependent_launch.wait()
             dependent_launch.release()
-        addresses = () if SPEC.overhang else [_first_addresses(operands, segment, t.shape[1], SPEC) for t in ring.x]
-        for step in range(segment.steps):
-            k, stage = segment.k + step * SPEC.block_k, state.stage
-            mbarrier.wait(ring.emptied.index(stage), state.phase)
-            if SPEC.overhang:
-                _copy_x_by_maps(operands, ring, stage, segment.first_m, k, SPEC)
-            for warpgroup in gl.static_range(SPEC.warpgroups):
-                row = segment.first_n + warpgroup * SPEC.rows
-                _copy_weights(ring.w.index(stage * SPEC.warpgroups + warpgroup), w, row, k, SPEC)
-                _copy_scales(ring.scales.index(stage * SPEC.warpgroups + warpgroup), w_scales, row, k, SPEC)
-            for term in gl.static_range(SPEC.terms):
-                offset = term * operands.term_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
-                for subtile in gl.static_range(len(addresses)):
-                    tile = ring.x[subtile].index(stage * SPEC.terms + term)
-                    height = segment.height - layouts.subtile_start(SPEC.block_m, tile.shape[0])
-                    _copy_x(tile, addresses[subtile] + offset, height, k, SPEC)
-            async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
-            if SPEC.scale_read == "bytes":
-                mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
-            state, addresses = advance(state, SPEC), [_next_addresses(each, SPEC) for each in addresses]
+        if SPEC.sums or SPEC.panel > 1:
+            matrix = segment.matrix
+            for done in range(segments.pieces(segment, SPEC)):
+                piece = segments.piece(segment, done, matrix, SPEC)
+                state = _load_piece(operands, output, ring, state, piece, done, SPEC, EPILOGUE)
+                matrix = segments.next_matrix(matrix, stack, SPEC)
+        else:
+            state = _load_piece(operands, output, ring, state, segment, 0, SPEC, EPILOGUE)
     async_copy.commit_group()
     async_copy.wait_group(0)
-
-
-@gluon.jit
-def _prefetch_runs(pointers: gl.tensor, wanted: gl.tensor, size: gl.tensor) -> None:
-    """Takes the whole 16-byte pieces of `size` bytes at each pointer."""
-    first = pointers.to(gl.int64)
-    skipped = -first.to(gl.int32) & 15
-    gl.inline_asm_elementwise(
-        "{ .reg .pred any; setp.gt.s32 any, $2, 0; @any cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-        "=r,l,r",
-        [first + skipped, gl.where(wanted, size - skipped & -16, 0)],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@gluon.jit
-def prefetch(operands: Operands, segment: Segment, SPEC: gl.constexpr) -> None:
-    """Asks L2 for a segment's first weights. That is safe while an earlier kernel runs, because L2 sees every write."""
-    ROWS: gl.constexpr = SPEC.warpgroups * SPEC.rows
-    w = operands.w + segment.matrix * SPEC.w.matrix_stride
-    scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
-    row, k = segment.first_n, segment.k
-    depth = gl.minimum(SPEC.k - k, gl.minimum(segment.steps * SPEC.block_k, _PREFETCH_K))
-    # One thread asks for each run of rows whose bytes are contiguous, and the runs are dealt over the warps.
-    threads = gl.arange(0, 128, layouts.in_order(1))
-    order = threads % 32 * 4 + threads // 32
-    HEIGHT: gl.constexpr = 64 if SPEC.w.layout == "tiled" else 16 if SPEC.w.layout == "shuffled" else 1
-    rows = row + order * HEIGHT
-    pointers = w + data_offsets(rows, (k // 2).to(gl.int64), SPEC.w)
-    _prefetch_runs(pointers, (order < ROWS // HEIGHT) & (rows < SPEC.n), depth // 2 * HEIGHT)
-    if SPEC.w_scales.column_stride == 1:
-        SCALE_HEIGHT: gl.constexpr = 64 if SPEC.w.layout == "tiled" else 32 if SPEC.w_scales.layout == "shuffled" else 1
-        rows = row + order * SCALE_HEIGHT
-        pointers = scales + scale_offsets(
-            rows, (k // 256 * 8 if SPEC.w_scales.layout == "shuffled" else k // 32).to(gl.int64), SPEC.w_scales
-        )
-        _prefetch_runs(pointers, (order < ROWS // SCALE_HEIGHT) & (rows < SPEC.n), depth // 32 * SCALE_HEIGHT)

@@ -16,18 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from . import layouts, mma_sync
 from .decode import as_operand, decode, load_scales, load_words
 from .records import PipelineState, Ring
+from .ring import advance, x_rows
 
 _FP8_RUN = gl.constexpr(128)  # columns after which W4A4 promotes the FP8 accumulators, which keep few bits, to fp32
 _PARTS_IN_FLIGHT = gl.constexpr(2)  # waiting for the earlier ones frees their registers
 # Parts that are decoded ahead, where K is long enough for TMA and a lone warpgroup's tile this tall. Otherwise one is.
 _LONG_LEAD, _LONG_LEAD_TOKENS = gl.constexpr(3), gl.constexpr(128)
 _FIRST_BARRIER = gl.constexpr(8)  # a ping-pong barrier's number, above those that Triton uses
-
-
-@gluon.jit
-def advance(state: PipelineState, SPEC: gl.constexpr) -> PipelineState:
-    wraps = state.stage == SPEC.stages - 1
-    return PipelineState(stage=gl.where(wraps, 0, state.stage + 1), phase=state.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
@@ -63,14 +58,19 @@ def _release_previous(ring: Ring, state: PipelineState, wanted: gl.tensor, SPEC:
 
 
 @gluon.jit
-def zero_accumulator(TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    return gl.zeros([SPEC.rows, TOKENS], gl.float32, layouts.accumulator(TOKENS, SPEC.fp8))
+def zero_accumulators(SPEC: gl.constexpr) -> gl.tuple:
+    subtiles = ()
+    for power in gl.static_range(8, 2, -1):
+        if SPEC.block_m >> power & 1:
+            subtiles += (gl.zeros([SPEC.rows, 1 << power], gl.float32, layouts.accumulator(1 << power, SPEC.fp8)),)
+    return subtiles
 
 
 @gluon.jit
 def _start_product(
     weights: gl.tensor,
-    tiles: gl.shared_memory_descriptor,
+    ring: Ring,
+    TOKENS: gl.constexpr,
     state: PipelineState,
     pending: gl.tensor,
     PART: gl.constexpr,
@@ -78,9 +78,10 @@ def _start_product(
     SPEC: gl.constexpr,
 ) -> gl.tensor:
     """Starts multiplying one part of a step's weights by one subtile of x."""
-    operand = as_operand(weights, layouts.accumulator(tiles.shape[1], SPEC.fp8), SPEC)
+    operand = as_operand(weights, layouts.accumulator(TOKENS, SPEC.fp8), SPEC)
     for term in gl.static_range(SPEC.terms):
-        tokens = tiles.index(state.stage * SPEC.terms + term).slice(SPEC.part * PART, SPEC.part, 1)
+        tile = x_rows(ring.x, state.stage * SPEC.terms + term, layouts.subtile_start(SPEC.block_m, TOKENS), TOKENS)
+        tokens = tile.slice(SPEC.part * PART, SPEC.part, 1)
         pending = hopper.warpgroup_mma(operand, tokens.permute((1, 0)), pending, use_acc=ADD, is_async=True)
     return pending
 
@@ -112,12 +113,12 @@ def multiply(
     """Each part of the weights is decoded while the tensor cores multiply the part before it."""
     PARTS: gl.constexpr = SPEC.block_k // SPEC.part
     RUN: gl.constexpr = _FP8_RUN // SPEC.part if SPEC.promotes else PARTS
-    SUBTILES: gl.constexpr = len(ring.x)
+    zeros = zero_accumulators(SPEC)
+    SUBTILES: gl.constexpr = len(zeros)
     # No other warpgroup fills a lone warpgroup's pauses, and ptxas would gather W4A4's decoding in the middle of a run.
     # It moves nothing across a wait, so waits that never block spread that work out.
     PACED: gl.constexpr = SPEC.promotes and SPEC.warpgroups == 1 and SUBTILES == 1
     LEAD: gl.constexpr = _LONG_LEAD if PACED and SPEC.block_m >= _LONG_LEAD_TOKENS and SPEC.overhang > 0 else 1
-    zeros = [zero_accumulator(tiles.shape[1], SPEC) for tiles in ring.x]
     totals = zeros
     words, scales = _receive(ring, state, k, row_scales, WARPGROUP, SPEC)
     decoded = ()
@@ -139,7 +140,8 @@ def multiply(
                 started += (
                     _start_product(
                         weights,
-                        ring.x[subtile],
+                        ring,
+                        zeros[subtile].shape[1],
                         state,
                         pending[subtile],
                         part,
@@ -157,7 +159,9 @@ def multiply(
                 totals = (totals[0] + _wait(pending, 0)[0], totals[1])
                 second = hopper.warpgroup_mma_init(zeros[1])
                 for back in gl.static_range(RUN):
-                    second = _start_product(kept[back], ring.x[1], state, second, part + 1 - RUN + back, back > 0, SPEC)
+                    second = _start_product(
+                        kept[back], ring, zeros[1].shape[1], state, second, part + 1 - RUN + back, back > 0, SPEC
+                    )
                 pending = (second,)
             if (PACED and part % RUN > 0) or part >= (PARTS - 1 if SPEC.promotes else _PARTS_IN_FLIGHT):
                 pending = _as_pending(_wait(pending, _PARTS_IN_FLIGHT * SPEC.terms * len(pending)))
@@ -183,13 +187,19 @@ def multiply(
 
 @gluon.jit
 def multiply_by_mma_sync(
-    ring: Ring, state: PipelineState, k: gl.tensor, steps: gl.tensor, row_scales: gl.tensor, SPEC: gl.constexpr
+    ring: Ring,
+    state: PipelineState,
+    k: gl.tensor,
+    steps: gl.tensor,
+    row_scales: gl.tensor,
+    WARPGROUP: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> tuple[gl.tuple, PipelineState]:
-    """`multiply` for `mma_sync.py`, which has one warpgroup, and matrix instructions that need no waiting for."""
+    """`multiply` for `mma_sync.py`, whose matrix instructions need no waiting for."""
     accumulator = mma_sync.zeros(SPEC)
-    for step in range(gl.maximum(steps, 1)):
-        words, scales = _receive(ring, state, k + step * SPEC.block_k, row_scales, 0, SPEC)
-        accumulator = mma_sync.add_step(accumulator, words, scales, ring.x[0], state.stage, SPEC)
+    for step in range(1 if SPEC.steps == 1 else gl.maximum(steps, 1)):
+        words, scales = _receive(ring, state, k + step * SPEC.block_k, row_scales, WARPGROUP, SPEC)
+        accumulator = mma_sync.add_step(accumulator, words, scales, ring.x, state.stage, SPEC)
         mbarrier.arrive(ring.emptied.index(state.stage))
         state = advance(state, SPEC)
     return (mma_sync.total(accumulator, SPEC),), state

@@ -1,7 +1,7 @@
 """The product of a tile of 8 or 16 tokens, by `mma.sync`. A `wgmma` takes as long for those as for 32.
 
-With `mma.sync` each warp loads its own copy of x. So the warps divide a step's columns, a quarter each, and not its
-rows. They add their accumulators when the segment ends.
+With `mma.sync` each warp loads its own copy of x. So where a step is long enough, and no second warpgroup hides those
+loads, the warps divide its columns, a quarter each. They then add their accumulators when the segment ends.
 """
 
 from triton.experimental import gluon
@@ -10,8 +10,10 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from . import layouts
 from .decode import as_operand, decode
+from .ring import x_rows
 
-_ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # of (quarter, rows, tokens)
+_BY_QUARTERS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # of (quarter, rows, tokens)
+_BY_ROWS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 
 
 @gluon.jit
@@ -24,7 +26,10 @@ def _stacked(items: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def zeros(SPEC: gl.constexpr) -> gl.tensor:
-    return gl.zeros([4, SPEC.rows, SPEC.block_m], gl.float32, _ACCUMULATOR)
+    if SPEC.quarters:
+        return gl.zeros([4, SPEC.rows, SPEC.block_m], gl.float32, _BY_QUARTERS)
+    else:
+        return gl.zeros([SPEC.rows, SPEC.block_m], gl.float32, _BY_ROWS)
 
 
 @gluon.jit
@@ -32,22 +37,29 @@ def add_step(
     accumulator: gl.tensor,
     words: gl.tensor,
     scales: gl.tensor,
-    tiles: gl.shared_memory_descriptor,
+    tiles: gl.tuple,
     stage: gl.tensor,
     SPEC: gl.constexpr,
 ) -> gl.tensor:
-    weights = as_operand(decode(_stacked(words), _stacked(scales), 0, SPEC), _ACCUMULATOR, SPEC)
+    LAYOUT: gl.constexpr = accumulator.type.layout
+    if SPEC.quarters:
+        words, scales = _stacked(words), _stacked(scales)
+    weights = as_operand(decode(words, scales, 0, SPEC), LAYOUT, SPEC)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(1, LAYOUT, 2)
     for term in gl.static_range(SPEC.terms):
-        x = tiles.index(stage * SPEC.terms + term).load(layouts.x_by_quarter(SPEC.block_m, SPEC.block_k))
-        x = x.reshape(SPEC.block_m, 4, SPEC.part).permute(1, 2, 0)
-        accumulator = mma_v2(
-            weights, gl.convert_layout(x, gl.DotOperandLayout(1, _ACCUMULATOR, 2), assert_trivial=True), accumulator
-        )
+        tile = x_rows(tiles, stage * SPEC.terms + term, 0, SPEC.block_m)
+        if SPEC.quarters:
+            x = tile.load(layouts.x_by_quarter(SPEC.block_m, SPEC.block_k))
+            x = gl.convert_layout(x.reshape(SPEC.block_m, 4, SPEC.part).permute(1, 2, 0), OPERAND, assert_trivial=True)
+        else:
+            x = tile.permute((1, 0)).load(OPERAND)
+        accumulator = mma_v2(weights, x, accumulator)
     return accumulator
 
 
 @gluon.jit
 def total(accumulator: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    """The quarters' sum, where a `wgmma` would have left it."""
-    gathered = gl.convert_layout(accumulator, layouts.gathered_quarters(SPEC.rows, SPEC.block_m))
-    return gl.convert_layout(gl.sum(gathered, 0), layouts.accumulator(SPEC.block_m, False), assert_trivial=True)
+    """Where a `wgmma` would have left it."""
+    if SPEC.quarters:
+        accumulator = gl.sum(gl.convert_layout(accumulator, layouts.gathered_quarters(SPEC.rows, SPEC.block_m)), 0)
+    return gl.convert_layout(accumulator, layouts.accumulator(SPEC.block_m, False), assert_trivial=True)

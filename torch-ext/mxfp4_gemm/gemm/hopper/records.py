@@ -45,6 +45,27 @@ class Partition(NamedTuple):
     longer: Any  # how many of the first runs have one step more
 
 
+class Router(NamedTuple):
+    """Its choices, as (tokens, top_k)."""
+
+    ids: Any
+    row_stride: Any
+    column_stride: Any
+    top_k: Any
+    weights: Any
+    weights_row_stride: Any
+    weights_column_stride: Any
+
+
+class Hits(NamedTuple):
+    """See `hits.py`. It takes the place of `stack`."""
+
+    words: Any
+    starts: Any  # the hits in the words before each
+    count: Any
+    chosen: Any  # each pick's expert
+
+
 class Segment(NamedTuple):
     matrix: Any
     first_m: Any
@@ -53,5 +74,6 @@ class Segment(NamedTuple):
     first_n: Any
     k: Any  # its first column
     steps: Any
+    later: Any  # the steps of the pieces after this one: see `segments.piece`
     opens: Any  # whether it has its tile's first step
     closes: Any  # and its last

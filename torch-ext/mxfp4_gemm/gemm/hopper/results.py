@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ..addresses import element, row_scale_offsets
 from ..bit_decode import BF16_HEADROOM, FP16_SCALE
-from ..epilogue import column_bias, finish, results
+from ..epilogue import column_bias, finish, quantized, results
 from ..schedule import rows_of_y
 from . import layouts
 from .fp8 import E5M2_SCALE, power_of_two
@@ -20,7 +20,7 @@ _SAFE_EXPONENT = gl.constexpr(76)  # FP8's accumulators lie within 2^-30 and 2^5
 def load_row_scales(operands: Operands, segment: Segment, WARPGROUP: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """Of a warpgroup's rows of the weights, in the threads that decode them."""
     PADDED_N: gl.constexpr = (SPEC.n + SPEC.rows - 1) // SPEC.rows * SPEC.rows
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1, SPEC.mma_sync))
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, layouts.by_block(SPEC.rows, SPEC.block_k // 32, 1, SPEC.quarters))
     rows = segment.first_n + WARPGROUP * SPEC.rows + gl.arange(0, SPEC.rows, LAYOUT)
     w_scales = operands.w_scales + segment.matrix * SPEC.w_scales.matrix_stride
     return gl.load(w_scales + row_scale_offsets(rows, SPEC.w_scales), mask=rows < PADDED_N, other=0).to(gl.int32)
@@ -36,7 +36,7 @@ def _along(exponents: gl.tensor, AXIS: gl.constexpr, RESULTS: gl.constexpr) -> g
 def load_x_row_scales(operands: Operands, segment: Segment, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """Of one subtile, with at most one for each thread, so that they can be held while the loop runs."""
     tokens = layouts.subtile_start(SPEC.block_m, TOKENS) + gl.arange(0, TOKENS, layouts.in_order(1))
-    rows, present = segment.first_m + tokens, tokens < segment.height
+    rows, present = (tokens if SPEC.shares_x else segment.first_m + tokens), tokens < segment.height
     if SPEC.gathers:
         rows = gl.load(operands.sources + rows, mask=present, other=0).to(gl.int64)
     return gl.load(operands.x_row_scales + rows, mask=present, other=0)
@@ -59,20 +59,41 @@ def _store_gated(
     output: gl.tuple,
     WARPGROUP: gl.constexpr,
     SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     """A warp has only half a sector of each row, so these results pass through shared memory, some tokens at a time."""
     TOKENS: gl.constexpr = tile.shape[0]
     if TOKENS > _GATED_AT_ONCE:
         upper, lower = gl.split(tile.reshape(2, TOKENS // 2, tile.shape[1]).permute(1, 2, 0))
-        _store_gated(upper, START, segment, output, WARPGROUP, SPEC)
-        _store_gated(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC)
+        _store_gated(upper, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
+        _store_gated(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC, EPILOGUE)
     else:
         LAYOUT: gl.constexpr = layouts.coalesced(tile.shape[1], 8, 4)
         tokens, features = indices(TOKENS, tile.shape[1], LAYOUT)
         first = gl.multiple_of((segment.first_n + WARPGROUP * SPEC.rows) // 2, tile.shape[1])
         pointers = element(output.y, segment.first_m + START + tokens, first + features)
         inside = (START + tokens < segment.height) & (first < SPEC.n // 2)
-        gl.store(pointers, gl.convert_layout(tile, LAYOUT), mask=inside)
+        stored = quantized(gl.convert_layout(tile, LAYOUT), EPILOGUE)
+        gl.store(pointers, gl.convert_layout(stored, LAYOUT, assert_trivial=True), mask=inside)
+
+
+@gluon.jit
+def rescaled(accumulator: gl.tensor, row_scales: gl.tensor, x_row_scales: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """As (tokens, rows), without what was done to bring the operands into their type's range."""
+    RESULTS: gl.constexpr = layouts.results(accumulator.shape[1], SPEC.rows)
+    total = gl.convert_layout(layouts.from_instruction_rows(accumulator).permute(1, 0), RESULTS, assert_trivial=True)
+    if SPEC.fp8 or SPEC.fp16:
+        # Of the weights' factor, what would take a sum out of fp32's range waits until x's has been applied.
+        exponents = row_scales - (E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
+        early = gl.minimum(gl.maximum(exponents, -_SAFE_EXPONENT), _SAFE_EXPONENT) if SPEC.fp8 else exponents
+        total *= _along(early, 1, RESULTS)
+    elif SPEC.moderate_scales:
+        total *= 1 << BF16_HEADROOM
+    if SPEC.x_unit:
+        total *= _along(x_row_scales.to(gl.int32) - SPEC.x_unit, 0, RESULTS)
+    if SPEC.fp8 and not SPEC.tame_rows:
+        total *= _along(exponents - early, 1, RESULTS)
+    return total
 
 
 @gluon.jit
@@ -89,9 +110,8 @@ def finish_subtile(
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    """Undoes what was done to bring the operands into their type's range, and stores."""
     RESULTS: gl.constexpr = layouts.results(accumulator.shape[1], SPEC.rows)
-    total = gl.convert_layout(layouts.from_instruction_rows(accumulator).permute(1, 0), RESULTS, assert_trivial=True)
+    total = rescaled(accumulator, row_scales, x_row_scales, SPEC)
     tokens, features = indices(accumulator.shape[1], SPEC.rows, RESULTS)
     # A thread's tokens differ by constants. Said so, each address takes one instruction.
     own, later = (
@@ -102,23 +122,17 @@ def finish_subtile(
     if SPEC.overhang:
         present &= later >= segment.skipped - own
     columns = segment.first_n + WARPGROUP * SPEC.rows + features
-    if SPEC.fp8 or SPEC.fp16:
-        # Of the weights' factor, what would take a sum out of fp32's range waits until x's has been applied.
-        exponents = row_scales - (E5M2_SCALE if SPEC.fp8 else FP16_SCALE)
-        early = gl.minimum(gl.maximum(exponents, -_SAFE_EXPONENT), _SAFE_EXPONENT) if SPEC.fp8 else exponents
-        total *= _along(early, 1, RESULTS)
-    elif SPEC.moderate_scales:
-        total *= 1 << BF16_HEADROOM
-    if SPEC.x_unit:
-        total *= _along(x_row_scales.to(gl.int32) - SPEC.x_unit, 0, RESULTS)
-    if SPEC.fp8 and not SPEC.tame_rows:
-        total *= _along(exponents - early, 1, RESULTS)
     if SPEC.spans > 1:
         rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
-    rows, inside = rows_of_y(rows, segment.matrix, operands.m, stack), present & (columns < SPEC.n)
+    rows, inside = (
+        (rows if SPEC.unsorted else rows_of_y(rows, segment.matrix, operands.m, stack)),
+        present & (columns < SPEC.n),
+    )
     addend = None if bias is None else gl.convert_layout(bias, gl.SliceLayout(0, RESULTS), assert_trivial=True)[None, :]
     if EPILOGUE.gates:
         gated = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
-        _store_gated(gated, layouts.subtile_start(SPEC.block_m, accumulator.shape[1]), segment, output, WARPGROUP, SPEC)
+        _store_gated(
+            gated, layouts.subtile_start(SPEC.block_m, accumulator.shape[1]), segment, output, WARPGROUP, SPEC, EPILOGUE
+        )
     else:
         finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)

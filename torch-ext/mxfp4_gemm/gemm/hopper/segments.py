@@ -5,7 +5,12 @@ program takes a whole one in turn: a data-parallel wave. The steps of the tiles 
 which cut some tiles into segments for several programs. The program with a tile's last step finishes it, and
 `fixup.py` brings it the accumulators of the others, its peers.
 
-The host makes the partition, except for experts, whose tiles only the device can count.
+The host makes the partition, except for experts, whose tiles only the device can count. Two kinds of segment
+have several pieces, which the producer and the consumers take in turn:
+
+- Where an expert's K is short, a panel of neighbouring tiles takes a tile's place in the partition, and its tiles that
+  of the steps. They share their rows of x, and need no fixup.
+- In the sum of `few_tokens.py`, a tile's steps are those of all the hits, one after another.
 """
 
 from triton.experimental import gluon
@@ -13,6 +18,7 @@ from triton.experimental.gluon import language as gl
 
 from ..addresses import banded_tile, summary_offset
 from ..schedule import locate
+from . import hits
 from .cublas import WIDE_HERE
 from .records import Operands, Partition, Segment
 
@@ -37,6 +43,16 @@ def partition(row_tiles: int, columns: int, steps: int, programs: int, splits: i
 
 
 @gluon.jit
+def all_stream_k(row_tiles: gl.tensor, splits: gl.tensor, SPEC: gl.constexpr) -> Partition:
+    """With no waves. It is for the shortest calls, and has one division."""
+    steps = (row_tiles * (SPEC.column_tiles * SPEC.steps)).to(gl.uint32)
+    programs = gl.maximum(gl.minimum(gl.num_programs(0), row_tiles * SPEC.column_tiles * splits), 1)
+    length = (steps // programs.to(gl.uint32)).to(gl.int32)
+    longer = steps.to(gl.int32) - length * programs
+    return Partition(row_tiles=row_tiles, waves=0, stream_k_programs=programs, length=length, longer=longer)
+
+
+@gluon.jit
 def _run_start(work: Partition, AHEAD: gl.constexpr) -> gl.tensor:
     """Where the run of this program, or of one after it, begins among the stream-K steps."""
     program = gl.minimum(gl.program_id(0) + AHEAD, work.stream_k_programs)
@@ -44,10 +60,19 @@ def _run_start(work: Partition, AHEAD: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _tile_steps(work: Partition, SPEC: gl.constexpr) -> gl.tensor:
+    """What the partition counts as a tile's steps."""
+    if SPEC.sums:
+        return (work.row_tiles * SPEC.steps).to(gl.uint32)
+    else:
+        return gl.to_tensor(SPEC.panel if SPEC.panel > 1 else SPEC.steps).to(gl.uint32)
+
+
+@gluon.jit
 def count(work: Partition, SPEC: gl.constexpr) -> gl.tensor:
     """This program's segments."""
-    begin, end = _run_start(work, 0), _run_start(work, 1)
-    return work.waves + gl.where(begin < end, (end - 1) // SPEC.steps - begin // SPEC.steps + 1, 0).to(gl.int32)
+    begin, end, steps = _run_start(work, 0), _run_start(work, 1), _tile_steps(work, SPEC)
+    return work.waves + gl.where(begin < end, (end - 1) // steps - begin // steps + 1, 0).to(gl.int32)
 
 
 @gluon.jit
@@ -60,27 +85,54 @@ def _has_wide_rows(operands: Operands, first_n: gl.tensor, SPEC: gl.constexpr) -
 
 
 @gluon.jit
+def _place(tile: gl.tensor, work: Partition, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A tile's row and column."""
+    if SPEC.sums:
+        tile_m, tile_n = gl.to_tensor(0), tile
+    elif SPEC.experts:  # along the rows, as experts share no weights
+        tile_m = (tile.to(gl.uint32) // (SPEC.column_tiles // SPEC.panel)).to(gl.int32)
+        tile_n = tile * SPEC.panel - tile_m * SPEC.column_tiles
+    else:
+        tile_m, tile_n = gl.to_tensor(0), tile
+        if work.row_tiles > 1:  # a division would delay the first loads of the calls that are shortest
+            tile_m, tile_n = banded_tile(tile, work.row_tiles, SPEC.column_tiles, SPEC.band)
+    return tile_m, tile_n
+
+
+@gluon.jit
 def segment(index: gl.tensor, work: Partition, operands: Operands, stack: gl.tuple, SPEC: gl.constexpr) -> Segment:
     """A run is taken from its end. So a program hands over before it waits, and only to later programs."""
-    begin, end = _run_start(work, 0), _run_start(work, 1)
-    whole, stream_k_tile = index < work.waves, ((end - 1) // SPEC.steps).to(gl.int32) - (index - work.waves)
-    tile = gl.where(
-        whole, index * gl.num_programs(0) + gl.program_id(0), work.waves * gl.num_programs(0) + stream_k_tile
-    )
-    first = gl.where(whole, 0, gl.maximum(begin.to(gl.int32) - stream_k_tile * SPEC.steps, 0))
-    stop = gl.where(whole, SPEC.steps, gl.minimum(end.to(gl.int32) - stream_k_tile * SPEC.steps, SPEC.steps))
-    if SPEC.steps == 1:
+    begin, end, length = _run_start(work, 0), _run_start(work, 1), _tile_steps(work, SPEC)
+    whole, stream_k_tile = index < work.waves, ((end - 1) // length).to(gl.int32) - (index - work.waves)
+    length = length.to(gl.int32)
+    place = gl.program_id(0)
+    if SPEC.lower_m:  # tiles get lower along the table, so every other wave is dealt from its end
+        place = gl.where(index & 1 == 1, gl.num_programs(0) - 1 - place, place)
+    tile = gl.where(whole, index * gl.num_programs(0) + place, work.waves * gl.num_programs(0) + stream_k_tile)
+    first = gl.where(whole, 0, gl.maximum(begin.to(gl.int32) - stream_k_tile * length, 0))
+    stop = gl.where(whole, length, gl.minimum(end.to(gl.int32) - stream_k_tile * length, length))
+    if SPEC.steps == 1 and SPEC.panel == 1 and not SPEC.sums:
         # These are 0 and 1, which compiles the loop and the fixup out. Triton 3.6 crashes on the constants.
         first, stop = gl.minimum(first, 0), gl.maximum(stop, 1)
     k, steps = first * SPEC.block_k, stop - first
+    later = gl.to_tensor(0)
     if SPEC.spans > 1:  # the caller has forced a split, whose accumulators stay apart. Each span has tiles of its own
         k += tile % SPEC.spans * (SPEC.steps * SPEC.block_k)
         steps = gl.minimum(steps, gl.cdiv(SPEC.k - k, SPEC.block_k))
         tile //= SPEC.spans
-    tile_m, tile_n = gl.to_tensor(0), tile
-    if work.row_tiles > 1:  # a division would delay the first loads of the calls that are shortest
-        tile_m, tile_n = banded_tile(tile, work.row_tiles, SPEC.column_tiles, SPEC.band)
-    matrix, first_m, last = locate(tile_m.to(gl.int64), operands.m, stack, SPEC.block_m)
+    tile_m, tile_n = _place(tile, work, SPEC)
+    if SPEC.sums:
+        tile_m, within = first // SPEC.steps, first % SPEC.steps
+        k, own = within * SPEC.block_k, gl.minimum(steps, SPEC.steps - within)
+        steps, later = own, steps - own
+    elif SPEC.panel > 1:
+        tile_n, k, later = tile_n + first, gl.to_tensor(0), (steps - 1) * SPEC.steps
+        steps = gl.minimum(steps * SPEC.steps, SPEC.steps)
+    if SPEC.unsorted:
+        matrix, first_m = hits.expert_of(tile_m, stack).to(gl.int64), (tile_m * operands.m).to(gl.int64)
+        last = first_m + operands.m
+    else:
+        matrix, first_m, last = locate(tile_m.to(gl.int64), operands.m, stack, SPEC.block_m)
     skipped = gl.to_tensor(0)
     if SPEC.overhang:  # TMA is slow to fill rows with zeros, so x's last tile moves up
         skipped = gl.minimum(gl.maximum(first_m + (SPEC.block_m - SPEC.overhang) - operands.m, 0), first_m).to(gl.int32)
@@ -96,14 +148,54 @@ def segment(index: gl.tensor, work: Partition, operands: Operands, stack: gl.tup
         first_n=first_n,
         k=k,
         steps=steps,
+        later=later,
         opens=first == 0,
-        closes=stop == SPEC.steps,
+        closes=stop == length,
     )
+
+
+@gluon.jit
+def pieces(segment: Segment, SPEC: gl.constexpr) -> gl.tensor:
+    return 1 + gl.cdiv(segment.later.to(gl.uint32), SPEC.steps).to(gl.int32)
+
+
+@gluon.jit
+def piece(segment: Segment, index: gl.tensor, matrix: gl.tensor, SPEC: gl.constexpr) -> Segment:
+    """One of the pieces of a segment that has several: a tile of a panel, or in a sum the steps of one hit, `matrix`.
+
+    It takes far fewer instructions than `segment`, which counts where K is a step or two. It does not start from the
+    piece before, because Triton 3.6 drops a value that a loop carries only to be an inner loop's bound.
+    """
+    first_m, first_n, k, steps = segment.first_m, segment.first_n, segment.k, segment.steps
+    if SPEC.sums:
+        first_m += index * segment.height
+        k = gl.where(index == 0, k, 0)
+        steps = gl.where(index == 0, steps, gl.minimum(segment.later - (index - 1) * SPEC.steps, SPEC.steps))
+    else:
+        first_n += index * (SPEC.warpgroups * SPEC.rows)
+    return Segment(
+        matrix=matrix,
+        first_m=first_m,
+        height=segment.height,
+        skipped=segment.skipped,
+        first_n=first_n,
+        k=k,
+        steps=steps,
+        later=0,
+        opens=segment.opens,
+        closes=segment.closes,
+    )
+
+
+@gluon.jit
+def next_matrix(matrix: gl.tensor, stack: gl.tuple, SPEC: gl.constexpr) -> gl.tensor:
+    """That of a segment's next piece."""
+    return hits.expert_after(matrix.to(gl.int32), stack, SPEC.matrices).to(gl.int64) if SPEC.sums else matrix
 
 
 @gluon.jit
 def first_peer(work: Partition, SPEC: gl.constexpr) -> gl.tensor:
     """The program with the first step of the tile in which this program's run begins."""
-    step = (_run_start(work, 0) // SPEC.steps * SPEC.steps).to(gl.int32)
+    step = (_run_start(work, 0) // _tile_steps(work, SPEC) * _tile_steps(work, SPEC)).to(gl.int32)
     among_longer = step < work.longer * (work.length + 1)
     return gl.where(among_longer, step, step - work.longer) // gl.where(among_longer, work.length + 1, work.length)
