@@ -1,6 +1,7 @@
 """One plan serves a whole size class, on every path and backend, and lets no bad call through."""
 
 import functools
+import itertools
 import logging
 
 import pytest
@@ -151,3 +152,23 @@ def test_after_warmup_no_count_of_tokens_makes_a_plan(plans, ids_dtype, shares_d
         for m in range(1, len(X) + 1):
             layer(X[:m], IDS[:m].to(ids_dtype), SHARES[:m].to(shares_dtype))
     assert not plans
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("arch", ["gfx950", "sm_80", "sm_90"])
+@pytest.mark.parametrize("quantize_input", [False, "fp8"])
+def test_after_warmup_no_smaller_top_k_needs_another_kernel(arch, quantize_input):
+    offline, kernels = pytest.importorskip("offline", exc_type=ImportError), set()
+    arguments = expert_layers.layer(experts=16, hidden=96, inner=64, quantize_input=quantize_input)
+
+    def note(step, tensors):
+        kernels.add(repr((step.kernel.__name__, step.options, offline.specialize(step, tensors, arch)[2:])))
+
+    with offline.pretend(offline.target_named(arch), note):
+        mx.warmup(layer := mx.Experts(**arguments), 40, top_k=10)
+        warm = set(kernels)
+        for tokens, top_k in itertools.product((1, 2, 3, 8, 9, 17, 40), (1, 6, 8, 10)):
+            x, ids, shares = expert_layers.routed(arguments, tokens, top_k)
+            layer(x, ids, shares)
+            layer(x, ids.int(), shares.bfloat16())
+    assert kernels == warm

@@ -61,11 +61,11 @@ def _warm_experts(layer: Any, max_m: int, dtype: torch.dtype, top_k: int, expert
     """Plans for this top_k. The kernels of any smaller one follow only the size class of its picks, or few tokens."""
     device = layer._weight(layer._slots[0]).device
     counts, routing_types = _row_counts(max_m, device), [*itertools.product(_IDS, (torch.float32, dtype))]
-    calls = [(tokens, top_k, types) for tokens in counts for types in routing_types]
-    calls += [(m, k, types) for m in counts if m <= _FEW_TOKENS for k in range(1, top_k) for types in routing_types]
-    many = [m for m in counts if m > _FEW_TOKENS]
-    others = {size_class(size_class(m) * k): (m, k, routing_types[0]) for k in range(1, top_k) for m in many}
-    for tokens, picks, types in (*calls, *others.values()):
+    smaller = list(itertools.product(counts, range(1, top_k)))
+    few = [(m, k) for m, k in smaller if m <= _FEW_TOKENS]
+    many = {size_class(size_class(m) * k): (m, k) for m, k in smaller if m > _FEW_TOKENS}
+    calls = [*((m, top_k) for m in counts), *few, *many.values()]
+    for (tokens, picks), types in itertools.product(calls, routing_types):
         x = torch.zeros((tokens, layer.hidden_size), dtype=dtype, device=device)
         ids, weights = (torch.full((tokens, picks), -1, dtype=kind, device=device) for kind in types)
         layer.forward(x, ids, weights, expert_map=expert_map)
