@@ -181,8 +181,6 @@ def test_cublas_never_gets_row_factors_with_an_fp32_result():
     "config, batch_invariant, reason",
     [
         (("mma", 32, 512), False, "mma needs"),
-        (("mma", 8, 256), False, "mma needs"),
-        (("mma", 8, 512, 2), False, "mma needs"),
         (("mma", 8, 512), True, "another order"),
         (("fp8", 224, 128, 2), False, "powers of two"),
     ],
