@@ -163,15 +163,21 @@ def test_kernels_that_overlap_count_once():
 
 
 def test_the_performance_page_shows_the_committed_results():
-    results, costs, portable, served = (
+    results, layers, costs, portable, served = (
         json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
-        for run in ("", "-costs", "-portable", "-serving")
+        for run in ("", "-experts", "-costs", "-portable", "-serving")
     )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
         report.by_rows(results["drawn"]),
         report.by_rows(portable["drawn"]),
+        *(
+            table(layers["experts"])
+            for table in (expert_report.headline, expert_report.by_peer, expert_report.preparation)
+        ),
+        expert_report.growth(layers["tokens"]),
         *serving.tables(served),
         *report.costs(costs["costs"]).split("\n\n")[:-1],
     ):
         assert table in page
+    assert expert_report.headline(layers["experts"]) in (ROOT / "README.md").read_text(encoding="utf-8")
