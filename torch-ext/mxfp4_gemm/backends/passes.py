@@ -160,16 +160,17 @@ def quantize_fp8(problem: Problem, target: Target, dtype: torch.dtype, multiple:
     """W4A8's x in "staged", with K padded with zeros to a multiple, and each row's scale in "x_row_scales"."""
     m, x, padded_k = problem.rows, problem.x, round_up(problem.k, multiple)
     row_programs, scan, block_k, warps = _row_shares(target, x, m.most, padded_k)
+    rows = rows_at_once(problem, target)
     plan = single(
         quantize_fp8_kernel,
         target,
-        programs=rows_at_once(problem, target) * row_programs,
+        programs=rows * row_programs,
         warps=min(max(warps, _WARPS), _MOST_WARPS),
         x=strided(x.values),
         out=Pointer("staged"),
         row_scales=Pointer("x_row_scales"),
         m=m,
-        rows_at_once=rows_at_once(problem, target),
+        rows_at_once=rows,
         live=x.live and Pointer(x.live.name),
         K=problem.k,
         PADDED_K=padded_k,

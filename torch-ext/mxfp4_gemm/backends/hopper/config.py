@@ -26,7 +26,7 @@ _GATHERING_REGISTERS, _TALL_TILE = 72, 160  # of a producer that holds the addre
 _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its accumulators and its packed weights
 _AMPLE_REGISTERS = 72  # beside its accumulators, with which it can leave the producer more
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
-_MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `fixup.py` takes
+MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `fixup.py` takes
 MOST_MMA_TOKENS, _QUARTERED_STEP = 16, (4 * TILE_K, 1)
 LONGEST_PANEL_K, _WIDEST_PANEL = 1024, 8
 _MOST_FP8_SUBTILES = 2
@@ -101,7 +101,7 @@ def grid_of(config: Config, problem: Problem, target: Target, row_tiles: int) ->
     steps, columns = span // config.block_k, cdiv(problem.n, config.groups * TILE_ROWS) * cdiv(problem.k, span)
     # The caller may have fixed the order of the sum. A stack has one span too, but its tiles may be shared.
     unshared = problem.batch_invariant or (problem.forced_span and not problem.stack)
-    splits = 1 if unshared else min(config.splits, steps, _MOST_SPLITS)
+    splits = 1 if unshared else min(config.splits, steps, MOST_SPLITS)
     if (panel := panel_of(config, problem)) > 1:  # whose tiles take the place of steps, and need no fixup
         steps, columns, splits = panel, columns // panel, panel
     programs = min(row_tiles * columns * splits, target.units * config.resident)

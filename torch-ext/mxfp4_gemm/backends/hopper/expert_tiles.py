@@ -12,7 +12,7 @@ from ...formats.tiled import TILE_K, TILE_ROWS
 from ...spec.plan import Target
 from ...spec.problem import Problem, Stack
 from . import few_tokens
-from .config import FP8_ROUTES, LONGEST_PANEL_K, Config, why_illegal
+from .config import FP8_ROUTES, LONGEST_PANEL_K, MOST_SPLITS, Config, why_illegal
 
 
 class Choice(NamedTuple):
@@ -37,15 +37,15 @@ CHOICES = (
     Choice(Config(route="bf16", block_m=64, block_k=256, groups=2, stages=4), least_rows=16),
     Choice(Config(route="bf16", block_m=32, block_k=256, stages=4, resident=2), least_rows=0),
 )
-FEW = Config(route="mma", block_m=few_tokens.TOKENS, block_k=256, splits=16, stages=4, resident=2)
-# FP8 tensor cores need a pass over the hidden values, which only so many rows of so long a K repay.
-_FP8_DOWN_ROWS, _FP8_DOWN_K = 24, _LONG_K
-_USUAL_SPLITS, _MOST_SPLITS = 4, 16
+FEW = Config(route="mma", block_m=few_tokens.TOKENS, block_k=256, splits=MOST_SPLITS, stages=4, resident=2)
+# FP8 tensor cores need a pass over the hidden values, which only so many rows of a long K repay.
+_FP8_DOWN_ROWS = 24
+_USUAL_SPLITS = 4
 
 
 def _applies(choice: Choice, problem: Problem, stack: Stack, rows: float) -> bool:
     second = stack.routed_among and not problem.epilogue.gate
-    if choice.config.route in FP8_ROUTES and second and (rows <= _FP8_DOWN_ROWS or problem.k < _FP8_DOWN_K):
+    if choice.config.route in FP8_ROUTES and second and (rows <= _FP8_DOWN_ROWS or problem.k < _LONG_K):
         return False
     return rows > choice.least_rows and problem.k >= choice.least_k
 
@@ -65,4 +65,4 @@ def default_config(problem: Problem, stack: Stack, target: Target) -> Config:
     config = next(config for config in configs if not why_illegal(config, problem, target))
     row_tiles = min(rows, math.ceil(rows / config.block_m)) * stack.matrices
     idle = target.units * config.resident / (row_tiles * cdiv(problem.n, config.groups * TILE_ROWS))
-    return config._replace(splits=min(max(math.ceil(idle), _USUAL_SPLITS), _MOST_SPLITS))
+    return config._replace(splits=min(max(math.ceil(idle), _USUAL_SPLITS), MOST_SPLITS))
