@@ -4,6 +4,8 @@ A check takes `run(arguments, x, ids, weights, **options)`, which builds `Expert
 and returns the result on the CPU.
 """
 
+import math
+
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ import oracle
 
 BF16, FP16 = torch.bfloat16, torch.float16
 GPT_OSS = {"interleaved": True, "alpha": 1.702, "beta": 1.0, "limit": 1.5}
+KIMI, STEP = {"activation": "situ", "limit": 1.0, "up_limit": 2.5}, {"activation": "swiglu_step", "limit": 0.75}
+NEMOTRON = {"activation": "relu2", "gated": False}
 # Of a row's norm, and of the whole result's. A hidden value whose sum lies near a tie may round the other way, which
 # quantising magnifies: a step of e4m3 is up to an eighth, and one value may be most of its row. Leaving out the
 # quantising would cost the whole 0.045 with FP8, and 0.2 with MXFP4.
@@ -26,8 +30,9 @@ def layer(experts=5, hidden=352, inner=160, biases=True, **choices):
         least = 125 - k.bit_length() // 2
         return data, torch.randint(least, least + 2, (experts, n, k // 32), dtype=torch.uint8, generator=generator)
 
-    arguments = {"gate_up": weight(2 * inner, hidden), "down": weight(hidden, inner)}
-    for name, n in (("gate_up_bias", 2 * inner), ("down_bias", hidden)) if biases else ():
+    first = 2 * inner if choices.get("gated", True) else inner
+    arguments = {"gate_up": weight(first, hidden), "down": weight(hidden, inner)}
+    for name, n in (("gate_up_bias", first), ("down_bias", hidden)) if biases else ():
         arguments[name] = (torch.randn(experts, n, generator=generator) / 2).bfloat16()
     return arguments | choices
 
@@ -105,6 +110,20 @@ def check_hidden_values(run, tokens, quantize_input, dtype):
     assert torch.equal(run(arguments, *given), oracle.experts(*given, **arguments).to(dtype))
 
 
+def check_soft_caps_at_every_size(run):
+    """The sums are the bias, and down copies the hidden values. Small values must keep their relative precision."""
+    sizes = torch.logspace(-16, 20, 31, base=2)
+    values = torch.cat([sizes, -sizes, torch.tensor([0.0, 3e38])])
+    gate_up, down = (
+        [part.expand(64, -1, -1) for part in oracle.quantize(w)] for w in (torch.zeros(128, 64), torch.eye(64))
+    )
+    bias = torch.cat([values.expand(64, -1), values[:, None].expand(-1, 64)], 1)
+    arguments = dict(gate_up=gate_up, down=down, gate_up_bias=bias, activation="situ", limit=4.0, up_limit=25.0)
+    given = torch.zeros(64, 64, dtype=BF16), torch.arange(64)[:, None], torch.ones(64, 1)
+    expected = oracle.experts(*given, **arguments)
+    assert ((run(arguments, *given) - expected).abs() <= expected.abs() / 128 + 1e-18).all()
+
+
 def check_expert_map(run, dtype, tokens):
     arguments = layer()
     x, ids, weights = routed(arguments, tokens, 6, among=18)
@@ -161,6 +180,12 @@ every_layer = pytest.mark.parametrize(
         *((21, 8, FP16, {"quantize_input": product, "biases": False}) for product in TOLERANCE),
         (40, 1, BF16, {"activation": "gelu", "limit": 1.0}),
         (40, 3, FP16, {"activation": "gelu_tanh", "beta": 0.5, "interleaved": True}),
+        (40, 3, BF16, KIMI),
+        (5, 3, FP16, {**KIMI, "up_limit": math.inf, "beta": 0.5}),
+        (40, 3, BF16, STEP),
+        (150, 6, BF16, {"quantize_input": "fp8", **NEMOTRON}),
+        (40, 3, BF16, {"quantize_input": True, **NEMOTRON}),
+        (5, 3, BF16, {"hidden": 8192, "inner": 96, **NEMOTRON}),
         (3, 2, BF16, {"hidden": 8192, "inner": 32, "experts": 2}),
         (1, 1, BF16, {"hidden": 64, "inner": 8192, "experts": 2, "quantize_input": True, "input_rounding": "floor"}),
         (9, 8, BF16, {"experts": 512, "hidden": 64, "inner": 32}),

@@ -118,6 +118,7 @@ def assert_close(actual, expected, magnitude, dropped=0):
 
 ACTIVATIONS = {
     "relu": lambda v: v * (v > 0),
+    "relu2": lambda v: v * v * (v > 0),
     "relu6": lambda v: v.clamp(0, 6),
     "gelu": lambda v: v / 2 * (1 + torch.erf(v / math.sqrt(2))),
     "gelu_tanh": lambda v: v / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))),
@@ -126,21 +127,29 @@ ACTIVATIONS = {
 
 
 def finish(expected, magnitude, bias=None, activation=None):
-    """`product`'s pair after a bias and an activation. No activation is steeper than 1.2."""
+    """`product`'s pair after a bias and an activation. No activation but the square is steeper than 1.2."""
     if bias is not None:
         expected, magnitude = expected + bias.double(), magnitude + bias.double().abs()
-    return (ACTIVATIONS[activation](expected), 1.2 * magnitude) if activation else (expected, magnitude)
+    slope = 2 * magnitude if activation == "relu2" else 1.2
+    return (ACTIVATIONS[activation](expected), slope * magnitude) if activation else (expected, magnitude)
 
 
-def gated(gate, up, activation="silu", alpha=1.0, beta=0.0, limit=None):
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return (gate * torch.sigmoid(alpha * gate) if activation == "silu" else ACTIVATIONS[activation](gate)) * (up + beta)
+def through_gate(gate, up, activation="silu", alpha=1.0, beta=0.0, limit=None, up_limit=None):
+    limit = limit or math.inf
+    up_limit = up_limit or limit
+    if activation == "situ":
+        capped = [v if cap == math.inf else cap * (v / cap).tanh() for v, cap in ((gate, limit), (up, up_limit))]
+        return capped[0] / (1 + torch.exp(-gate)) * (capped[1] + beta)
+    up = up.clamp(-up_limit, up_limit) + beta
+    if activation == "swiglu_step":
+        return ACTIVATIONS["silu"](gate).clamp(max=limit) * up
+    gate = gate.clamp(max=limit)
+    return (gate * torch.sigmoid(alpha * gate) if activation == "silu" else ACTIVATIONS[activation](gate)) * up
 
 
 def experts(
     x, ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, interleaved=False, expert_map=None,
-    quantize_input=False, input_rounding="even", batch_invariant=False, dtype=None, **gate,
+    quantize_input=False, input_rounding="even", batch_invariant=False, dtype=None, gated=True, **gate,
 ):  # fmt: skip
     """A layer of experts, one expert at a time. Autograd gives its gradients, straight through each rounding.
 
@@ -160,7 +169,10 @@ def experts(
     for expert in set(chosen.tolist()) & set(range(len(down[0]))):
         tokens, picks = (chosen.view(ids.shape) == expert).nonzero().T
         both = project(x.double()[tokens], gate_up, gate_up_bias, expert)
-        hidden = gated(*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)), **gate)
+        if gated:
+            hidden = through_gate(*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)), **gate)
+        else:
+            hidden = ACTIVATIONS[gate.get("activation", "silu")](both)
         total = total.index_add(
             0, tokens, project(hidden, down, down_bias, expert) * weights.double()[tokens, picks, None]
         )

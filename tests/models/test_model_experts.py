@@ -16,12 +16,22 @@ E, H, I, TOKENS, TOP_K = 4, 64, 32, 9, 2  # noqa: E741
 
 def clamped_late(self, sums):
     gate, up = sums.chunk(2, -1)
-    return self.act_fn(gate).clamp(max=self.limit) * up
+    return self.act_fn(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit)
 
 
 def clamped_early(self, sums):
     gate, up = sums.chunk(2, -1)
     return self.act_fn(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
+
+
+def soft_capped(self, sums):
+    gate, up = sums.chunk(2, -1)
+    return self.limit * (gate / self.limit).tanh() * gate.sigmoid() * self.up_cap * (up / self.up_cap).tanh()
+
+
+class ReLUSquared(nn.Module):
+    def forward(self, sums):
+        return sums.relu() ** 2
 
 
 def as_gpt_oss(self, sums):
@@ -36,8 +46,10 @@ FORMS = {
     "gelu_tanh": (True, nn.GELU("tanh"), None, {"has_bias": True}),
     "clamped early": (True, nn.SiLU(), clamped_early, {}),
     "as gpt-oss": (True, None, as_gpt_oss, {"is_concatenated": False, "has_bias": True, "is_transposed": True}),
+    "clamped late": (True, nn.SiLU(), clamped_late, {}),
+    "soft-capped": (True, None, soft_capped, {}),
+    "squared, with no gate": (True, ReLUSquared(), None, {"has_gate": False, "has_bias": True}),
     "relu": (False, nn.ReLU(), None, {"has_bias": True}),
-    "clamped late": (False, nn.SiLU(), clamped_late, {}),
     "with a parameter": (False, nn.PReLU(), None, {}),
     "no gate": (False, nn.ReLU(), None, {"has_gate": False}),
     "a norm": (False, nn.SiLU(), None, {"has_post_expert_norm": True}),
@@ -57,6 +69,7 @@ def layer_of(form):
         def __init__(self, config):
             super().__init__()
             self.num_experts, self.limit, self.swiglu_alpha, self.act_fn = E, 0.75, 1.702, copy.deepcopy(activation)
+            self.up_cap = 1.5
             first = ("gate_up_proj", 2 * I) if options.get("has_gate", True) else ("up_proj", I)
             for name, n, k in ((*first, H), ("down_proj", H, I)):
                 weight = oracle.dequantize(*oracle.quantize(torch.randn(E, n, k) / k**0.5)).float()

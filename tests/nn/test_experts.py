@@ -12,7 +12,7 @@ import calls
 import expert_layers as layers
 import mxfp4_gemm as mx
 import oracle
-from expert_layers import GPT_OSS, every_layer, every_product, layer, routed
+from expert_layers import GPT_OSS, KIMI, NEMOTRON, STEP, every_layer, every_product, layer, routed
 from model_kit import assert_same_state
 
 few_and_many = pytest.mark.parametrize("tokens", [7, 16, 70])
@@ -72,6 +72,10 @@ def test_many_tokens_whose_rows_are_kept_as_bf16(run):
     layers.check_layer(run, 1100, 6, torch.bfloat16, GPT_OSS)
 
 
+def test_soft_caps_at_every_size(run):
+    layers.check_soft_caps_at_every_size(run)
+
+
 def test_fp16_does_not_overflow_on_the_way(run):
     layers.check_fp16_does_not_overflow_on_the_way(run)
 
@@ -117,6 +121,9 @@ def test_odd_strides_leading_dimensions_and_out(backend, place):
     [
         (torch.bfloat16, GPT_OSS),
         (torch.float16, {"activation": "gelu"}),
+        (torch.bfloat16, KIMI),
+        (torch.bfloat16, STEP),
+        (torch.bfloat16, NEMOTRON),
         (torch.bfloat16, {"quantize_input": "fp8"}),
         (torch.bfloat16, {"quantize_input": True}),
     ],
@@ -269,11 +276,19 @@ PAIR = layer()["gate_up"]
         ({"gate_up": (PAIR[0][0], PAIR[1][0])}, ValueError, r"expected \(E, 2I, H/2\)"),
         ({"gate_up": (PAIR[0].float(), PAIR[1])}, TypeError, "in gate_up, .*looks unquantised"),
         ({"gate_up": (PAIR[0], PAIR[1][:4])}, ValueError, "in gate_up, scales has shape"),
-        ({"gate_up": (PAIR[0][:, :160], PAIR[1][:, :160])}, ValueError, r"\(5, 160, 352\).*\(5, 320, 352\)"),
+        (
+            {"gate_up": (PAIR[0][:, :160], PAIR[1][:, :160])},
+            ValueError,
+            r"\(5, 160, 352\).*\(5, 320, 352\).*gated=False",
+        ),
         ({"down": tuple(part[:0] for part in PAIR)}, ValueError, "sizes of at least one"),
         ({"down_bias": torch.zeros(352)}, ValueError, "down_bias has shape.*a row for each expert"),
         ({"activation": "relu"}, ValueError, "activation is 'relu'"),
         ({"activation": "gelu", "alpha": 2}, ValueError, "only 'silu'"),
+        ({"up_limit": float("nan")}, ValueError, "up_limit is nan"),
+        ({"gated": False}, ValueError, r"expected \(E, I, H\)"),
+        ({"gated": False, "activation": "situ"}, ValueError, "activation is 'situ'"),
+        ({"gated": False, "limit": 7}, ValueError, "belong to a gate"),
         ({"limit": -1}, ValueError, "limit is -1"),
         ({"beta": float("nan")}, ValueError, "beta is nan"),
         ({"input_rounding": "floor"}, ValueError, "only quantize_input=True"),

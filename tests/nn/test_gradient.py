@@ -12,10 +12,11 @@ from mxfp4_gemm.ops import backward
 def expected_gradients(x, data, scales, bias, incoming, quantize_input=False, activation=None):
     """For x and then the bias: the gradient, and the sum of its terms' magnitudes."""
     x, incoming = x.detach().cpu().flatten(0, -2), incoming.cpu().double().flatten(0, -2)
-    size = incoming.abs()  # no activation is much steeper than 1
+    size = incoming.abs()
     if activation:
         before = (oracle.product(x, data, scales, quantize_input)[0] + bias.detach().cpu()).requires_grad_()
         (incoming,) = torch.autograd.grad(oracle.ACTIVATIONS[activation](before), before, incoming)
+        size = size.maximum(incoming.abs())  # only the square is much steeper than 1
     weight = oracle.dequantize(data, scales)
     return (incoming @ weight, size @ weight.abs()), (incoming.sum(0), size.sum(0))
 

@@ -53,6 +53,10 @@ def test_a_skewed_routing(run, tokens, experts):
     assert ("count" in kernels(run.runs)) == (tokens == 300)
 
 
+def test_soft_caps_at_every_size(run):
+    layers.check_soft_caps_at_every_size(run)
+
+
 def test_fp16_does_not_overflow_on_the_way(run):
     layers.check_fp16_does_not_overflow_on_the_way(run)
 

@@ -15,6 +15,7 @@ FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 ACTIVATIONS = {
     None: lambda value: value,
     "relu": F.relu,
+    "relu2": lambda sums: F.relu(sums) ** 2,
     "relu6": F.relu6,
     "gelu": F.gelu,
     "gelu_tanh": lambda value: F.gelu(value, approximate="tanh"),

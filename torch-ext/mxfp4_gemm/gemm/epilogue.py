@@ -13,6 +13,8 @@ from .codec import block_scale, round_trip
 
 _SQRT_HALF, _LOG2_E = tl.constexpr(0.5**0.5), tl.constexpr(math.log2(math.e))
 _GELU_SLOPE, _GELU_CUBIC = tl.constexpr(2 * (2 / math.pi) ** 0.5), tl.constexpr(0.044715)
+_LINEAR_TANH = tl.constexpr(2.0**-7)  # below it, x is nearer to tanh(x) than the exponentials come: within 2^-15
+_SATURATED_TANH = tl.constexpr(26.0)  # an exponent of two, beyond which one is lost in an fp32 sum
 _FP8_DROPPED_BITS = tl.constexpr(23 - 3)  # of an fp32's mantissa
 
 
@@ -29,6 +31,8 @@ def _activate(value: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
     # Comparisons rather than maximum and minimum, which would turn NaN into a number.
     if NAME == "relu":
         value = tl.where(value < 0, 0.0, value)
+    elif NAME == "relu2":
+        value = tl.where(value < 0, 0.0, value * value)
     elif NAME == "relu6":
         value = tl.where(value < 0, 0.0, tl.where(value > 6, 6.0, value))
     elif NAME == "gelu":
@@ -47,13 +51,38 @@ def _in_pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _capped(value: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return value if LIMIT is None else tl.minimum(value, LIMIT, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _soft_capped(value: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """LIMIT * tanh(value / LIMIT) as a numerator and a denominator, so that one division serves a whole gate."""
+    if LIMIT is None:
+        return value, 1.0
+    else:
+        decay = tl.exp2(tl.minimum(value * (-2 * _LOG2_E / LIMIT), _SATURATED_TANH))
+        return tl.where(tl.abs(value) >= LIMIT * _LINEAR_TANH, LIMIT - LIMIT * decay, value * (1 + decay)), 1 + decay
+
+
+@triton.jit
 def _gate(total: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
     gate, up = _in_pairs(total)
-    LIMIT: tl.constexpr = EPILOGUE.limit
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    return _activate(gate, EPILOGUE) * (up + EPILOGUE.gate_beta)
+    if EPILOGUE.activation == "situ":
+        capped_gate, gate_divisor = _soft_capped(gate, EPILOGUE.limit)
+        capped_up, up_divisor = _soft_capped(up, EPILOGUE.up_limit)
+        if EPILOGUE.gate_beta != 0:
+            capped_up += EPILOGUE.gate_beta * up_divisor
+        root = tl.rsqrt(gate_divisor * up_divisor * (1 + tl.exp2(gate * -_LOG2_E)))
+        return capped_gate * root * (capped_up * root)
+    else:
+        if EPILOGUE.up_limit is not None:
+            up = tl.clamp(up, -EPILOGUE.up_limit, EPILOGUE.up_limit, tl.PropagateNan.ALL)
+        if EPILOGUE.activation == "swiglu_step":
+            gate = _capped(_times_sigmoid(gate, gate, 1.0), EPILOGUE.limit)
+        else:
+            gate = _activate(_capped(gate, EPILOGUE.limit), EPILOGUE)
+        return gate * (up + EPILOGUE.gate_beta)
 
 
 @triton.jit

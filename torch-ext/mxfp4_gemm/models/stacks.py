@@ -7,7 +7,9 @@ the published gpt-oss checkpoints do.
 
 import copy
 import itertools
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ from ..ops.matmul import grouped_matmul
 from ..runtime import compat
 from ..runtime.routine import as_rows
 from ..spec import checks, routing
-from ..spec.activations import GATE_ACTIVATIONS, Gate
+from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
 _GATE_TOLERANCE = 1e-5  # the two GELUs differ by 30 times as much
@@ -33,18 +35,30 @@ def _slot(matrix: str) -> Slot:
     return Slot(data=f"{matrix}_blocks", scales=f"{matrix}_scales", blocks=True)
 
 
+_SLOTS = {matrices: tuple(map(_slot, matrices)) for matrices in (_GATED, _UNGATED)}
+_BIASES = {matrices: tuple(f"{matrix}_bias" for matrix in matrices) for matrices in _SLOTS}
+
+
 class FusedExperts(Experts, FloatNames):
     """A transformers model's experts, whose gate the kernels have. `quantize_model` and `load_quantized` make it."""
-
-    _matrices = _GATED
-    _slots = tuple(map(_slot, _GATED))
-    _biases = ("gate_up_proj_bias", "down_proj_bias")
 
     def __init__(self, original: Any, gate_up: Pair, down: Pair, product: Product, gate: Gate) -> None:
         """Takes over the plain weights, (E, N, K) in elements, and the biases of `original`."""
         super().__init__(gate_up, down, interleaved=is_interleaved(original), **gate._asdict(), **product._asdict())
         for name in self._biases:  # they may still be on the meta device
             self.register_parameter(name, getattr(original, name, None))
+
+    @property
+    def _matrices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return _GATED if self.gated else _UNGATED
+
+    @property
+    def _slots(self) -> tuple[Slot, ...]:  # type: ignore[override]
+        return _SLOTS[self._matrices]
+
+    @property
+    def _biases(self) -> tuple[str, ...]:  # type: ignore[override]
+        return _BIASES[self._matrices]
 
     def _own(self, slot: Slot, rows: Tensor) -> Tensor:
         return super()._own(slot, rows) if self._is_rearranged(slot) else rows
@@ -57,7 +71,7 @@ class FusedExperts(Experts, FloatNames):
 
 
 class GroupedExperts(PackedModule, FloatNames):
-    """As `FusedExperts`, for any gate or none, a norm after each expert, and a rotation before each projection."""
+    """As `FusedExperts`, for any activation, a norm after each expert, and a rotation before each projection."""
 
     def __init__(
         self, original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]
@@ -79,7 +93,7 @@ class GroupedExperts(PackedModule, FloatNames):
 
     @property
     def _slots(self) -> tuple[Slot, ...]:  # type: ignore[override]
-        return tuple(map(_slot, self._matrices))
+        return _SLOTS[self._matrices]
 
     def _project(self, index: int, x: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
         x, rotation = operand(x)[0], self._buffers[self._rotations[index]]
@@ -123,29 +137,42 @@ def is_interleaved(module: Any) -> bool:
     )
 
 
+def _candidates(module: nn.Module) -> Iterator[Gate]:
+    """The kernels' gates, with the numbers that the module and its children hold. The simplest come first."""
+
+    def numbers(names: str) -> set[float]:
+        held = (item for part in module.modules() for item in vars(part).items() if re.search(names, item[0]))
+        return {float(value) for _, value in held if type(value) in (int, float) and 0 < value < math.inf}
+
+    if matrices_of(module) == _UNGATED:
+        yield from (Gate(activation=activation, gated=False) for activation in UNGATED_ACTIVATIONS)
+        return
+    limits = [None, *sorted(numbers("limit|cap|beta"))]
+    for up_limit, limit, activation, beta in itertools.product([*limits, math.inf], limits, GATES, (0.0, 1.0)):
+        for alpha in [1.0, *numbers("alpha")] if activation == "silu" else [1.0]:
+            yield Gate(activation=activation, alpha=alpha, beta=beta, limit=limit, up_limit=up_limit)
+
+
 @torch.no_grad()
 def _known_gate(module: Any, width: int) -> Gate | None:
     """The kernels' gate that gives what the module's own does, near zero and far beyond any limit."""
     if isinstance(module, Experts):
-        return Gate(activation=module.activation, alpha=module.alpha, beta=module.beta, limit=module.limit)
-    has_state = any(child.state_dict() for child in module.children())
-    if matrices_of(module) != _GATED or has_state or getattr(module, "has_post_expert_norm", False):
+        return Gate(**{name: getattr(module, name) for name in Gate._fields})
+    if any(child.state_dict() for child in module.children()) or getattr(module, "has_post_expert_norm", False):
         return None
     large = 2.0 ** torch.arange(3, 18, 2, dtype=torch.float32, device="cpu")
     values = torch.cat([torch.linspace(-4, 4, 17, dtype=torch.float32, device="cpu"), large, -large])
     pairs = torch.cartesian_prod(values, values)
     sums = pairs[torch.arange(cdiv(len(pairs), width) * width, device="cpu") % len(pairs)].view(-1, 2 * width)
-    expected = module._apply_gate(sums.clone() if is_interleaved(module) else routing.separate(sums))
-    tolerance = _GATE_TOLERANCE * (expected.abs() + sums[:, 1::2].abs() + 1)
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float) and value > 0}
-    alphas, limits = ([float(numbers[name]) for name in numbers if word in name] for word in ("alpha", "limit"))
-    for activation, alpha, beta, limit in itertools.product(
-        GATE_ACTIVATIONS, [1.0, *alphas], (0.0, 1.0), [None, *limits]
-    ):
-        gate = Gate(activation=activation, alpha=alpha, beta=beta, limit=limit)
-        if (activation == "silu" or alpha == 1) and bool(((gate.apply(sums) - expected).abs() <= tolerance).all()):
-            return gate
-    return None
+    if matrices_of(module) == _UNGATED:
+        expected, factors = module.act_fn(sums.clone()), 0
+    else:
+        expected = module._apply_gate(sums.clone() if is_interleaved(module) else routing.separate(sums))
+        factors = sums[:, 1::2].abs()
+    tolerance = _GATE_TOLERANCE * (expected.abs() + factors + 1)
+    return next(
+        (gate for gate in _candidates(module) if ((gate.apply(sums) - expected).abs() <= tolerance).all()), None
+    )
 
 
 def pack(original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]) -> PackedModule:

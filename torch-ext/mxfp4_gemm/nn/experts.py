@@ -1,7 +1,7 @@
 """A whole mixture-of-experts layer with frozen MXFP4 weights."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from ..formats.mxfp4 import Pair
 from ..ops.moe import EXPERTS
 from ..ops.weight import Weight
 from ..spec import checks, routing
-from ..spec.activations import GATE_ACTIVATIONS
+from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 from ..spec.options import Options
 from .packed import PackedModule, Slot, operand
 
@@ -47,20 +47,44 @@ def _finite(name: str, value: object) -> float:
     return number
 
 
+def _limit(name: str, value: object) -> float | None:
+    if value is not None and not checks.number(name, value) > 0:
+        raise ValueError(f"{name} is {value}; expected a positive number, or None")
+    return None if value is None else checks.number(name, value)
+
+
+def _checked_gate(given: Gate) -> Gate:
+    checks.choice("activation", given.activation, GATES if checks.flag("gated", given.gated) else UNGATED_ACTIVATIONS)
+    limit = _limit("limit", given.limit)
+    gate = given._replace(
+        alpha=_finite("alpha", given.alpha),
+        beta=_finite("beta", given.beta),
+        limit=None if limit == math.inf else limit,
+        up_limit=_limit("up_limit", given.up_limit),
+    )
+    if gate.activation != "silu" and gate.alpha != 1:
+        raise ValueError(f"alpha is {given.alpha}; expected 1, as only 'silu' has an alpha")
+    if not gate.gated and (gate.beta or any(gate.limits)):
+        raise ValueError("beta, limit and up_limit belong to a gate; expected their defaults with gated=False")
+    return gate
+
+
 class Experts(PackedModule):
     """Each token's sum over its chosen experts of `weight * down(activation(gate(x)) * (up(x) + beta))`.
 
     `gate_up` and `down` are plain `(data, scales)` of (E, 2I, H) and (E, H, I) elements, which it copies. The gate's
     rows come first, or alternate with up's if `interleaved`. The biases are (E, 2I) and (E, H). The gate is capped at
-    `limit`, and up clamped to it. "silu" is `g * sigmoid(alpha * g)`; "gelu" and "gelu_tanh" are the others. x and the
-    hidden values are quantised as `matmul`'s x is. It moves, casts, copies, saves and reloads as `Linear` does.
+    `limit`, and up clamped to `up_limit`, or else to `limit`. "silu" is `g * sigmoid(alpha * g)`; "gelu", "gelu_tanh"
+    and "relu2" are as `matmul`'s. "swiglu_step" caps the gate after SiLU, and "situ" caps both by tanh. Without
+    `gated`, `gate_up` has only I rows, and an expert is `down(activation(up(x)))`. x and the hidden values are
+    quantised as `matmul`'s x is. It moves, casts, copies, saves and reloads as `Linear` does.
     """
 
     _slots: tuple[Slot, ...] = (
         Slot(data="gate_up_weight", scales="gate_up_weight_scale"),
         Slot(data="down_weight", scales="down_weight_scale"),
     )
-    _biases: ClassVar[tuple[str, str]] = ("gate_up_bias", "down_bias")
+    _biases: tuple[str, ...] = ("gate_up_bias", "down_bias")
 
     def __init__(
         self,
@@ -74,18 +98,17 @@ class Experts(PackedModule):
         alpha: float = 1.0,
         beta: float = 0.0,
         limit: float | None = None,
+        up_limit: float | None = None,
+        gated: bool = True,
         quantize_input: bool | str = False,
         input_rounding: str = "even",
         batch_invariant: bool = False,
     ) -> None:
         super().__init__(quantize_input, input_rounding)
-        checks.choice("activation", activation, GATE_ACTIVATIONS)
-        self.activation, self.alpha, self.beta = activation, _finite("alpha", alpha), _finite("beta", beta)
-        if activation != "silu" and self.alpha != 1:
-            raise ValueError(f"alpha is {alpha}; expected 1, as only 'silu' has an alpha")
-        self.limit = None if limit is None or limit == math.inf else _finite("limit", limit)
-        if self.limit is not None and self.limit <= 0:
-            raise ValueError(f"limit is {limit}; expected a positive number, or None")
+        gate = _checked_gate(
+            Gate(activation=activation, alpha=alpha, beta=beta, limit=limit, up_limit=up_limit, gated=gated)
+        )
+        self.activation, self.alpha, self.beta, self.limit, self.up_limit, self.gated = gate
         self.interleaved = checks.flag("interleaved", interleaved)
         self.batch_invariant = checks.flag("batch_invariant", batch_invariant)
 
@@ -95,9 +118,16 @@ class Experts(PackedModule):
         self.num_experts, self.hidden_size, self.intermediate_size = *second.shape[:2], 2 * second.shape[2]
         if not second.numel():
             raise ValueError(f"down's data has shape {tuple(second.shape)}; expected sizes of at least one")
-        held, expected = (*first.shape[:2], 2 * first.shape[2]), (len(second), 4 * second.shape[2], second.shape[1])
+        held, expected = (
+            (*first.shape[:2], 2 * first.shape[2]),
+            (len(second), gate.columns * self.intermediate_size, second.shape[1]),
+        )
         if held != expected:
-            raise ValueError(f"gate_up holds weights of shape {held}; expected (E, 2I, H), which by down is {expected}")
+            hint = ". Experts with no gate need gated=False" * (gated and held[1] == self.intermediate_size)
+            form = f"(E, {'2I' if gated else 'I'}, H)"
+            raise ValueError(
+                f"gate_up holds weights of shape {held}; expected {form}, which by down is {expected}{hint}"
+            )
         biases = _checked_bias("gate_up_bias", gate_up_bias, first), _checked_bias("down_bias", down_bias, second)
         for name, bias in zip(self._biases, biases, strict=True):
             self.register_parameter(name, bias)
@@ -106,7 +136,7 @@ class Experts(PackedModule):
 
     def _is_rearranged(self, slot: Slot) -> bool:
         """The kernels take the gate's rows and up's in turn. Whatever is stored has the caller's order."""
-        return slot == self._slots[0] and not self.interleaved
+        return slot == self._slots[0] and self.gated and not self.interleaved
 
     def _own(self, slot: Slot, rows: Tensor) -> Tensor:
         return routing.alternate(rows) if self._is_rearranged(slot) else rows.clone()
@@ -146,6 +176,8 @@ class Experts(PackedModule):
             alpha=self.alpha,
             beta=self.beta,
             limit=self.limit,
+            up_limit=self.up_limit,
+            gated=self.gated,
         )
         held, (gate_up_bias, down_bias) = self._buffers, self._biases
         tensors = {

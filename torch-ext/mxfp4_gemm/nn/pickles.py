@@ -14,15 +14,16 @@ from torch import nn
 
 _GONE = ("_facts", "_infos", "_slots", "_unfilled")
 _GPT_OSS_GATE = {"interleaved": True, "activation": "silu", "beta": 1.0, "batch_invariant": False}
+_LATER_GATE = {"up_limit": None, "gated": True}
 
 
 def upgraded(layer: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    """A packed layer's state, with what version 1.0 lacked."""
+    """A packed layer's state, with what earlier versions lacked."""
     state = {"input_rounding": "even"} | {name: value for name, value in state.items() if name not in _GONE}
     if isinstance(layer, nn.Linear):
         state["_buffers"].setdefault("input_rotation", None)
         return {"_dtype": torch.float32} | state
-    return _GPT_OSS_GATE | state if "alpha" in state else state
+    return _GPT_OSS_GATE | _LATER_GATE | state if "alpha" in state else state
 
 
 def register(root: str) -> None:

@@ -13,7 +13,7 @@ from ..formats.sizes import size_class
 from ..runtime.dispatch import Op
 from ..runtime.routine import Routine, as_rows
 from ..spec import checks, problem, routing
-from ..spec.activations import GATE_ACTIVATIONS, Gate
+from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 from ..spec.checks import Info
 from ..spec.options import Options
 from ..spec.problem import DOWN_KEYS, Epilogue, ExpertLayer, Input, Problem, Stack, Tensors, dense, operand
@@ -28,7 +28,11 @@ _MOST_FP32_ELEMENTS = 1 << 21  # of the experts' results. More are kept as bf16,
 
 
 def _gate(options: Options) -> Gate:
-    return Gate(activation=str(options.activation), alpha=options.alpha, beta=options.beta, limit=options.limit)
+    return Gate(**{name: getattr(options, name) for name in Gate._fields})
+
+
+def _in_halves(options: Options) -> bool:
+    return options.gated and not options.interleaved
 
 
 def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
@@ -70,7 +74,7 @@ def _describe(
     y: Info | None = None,
 ) -> ExpertLayer | None:
     _check_routing(x.shape[0], ids, weights, expert_map)
-    checks.choice("activation", options.activation, GATE_ACTIVATIONS)
+    checks.choice("activation", options.activation, GATES if options.gated else UNGATED_ACTIVATIONS)
     top_k, experts, hidden, inner = ids.shape[1], w.shape[0], options.kind.k, options.down_kind.k
     if (picks := tokens * top_k) > _MOST_PICKS:
         raise ValueError(f"ids has shape {tuple(ids.shape)}; expected at most {_MOST_PICKS} ids in a call")
@@ -93,8 +97,8 @@ def _describe(
 
     gated = Epilogue(
         y=dense("hidden", x.dtype, picks, inner),
-        bias=problem.stacked_bias("gate_up_bias", bias, experts, 2 * inner),
-        bias_in_halves=not options.interleaved,
+        bias=problem.stacked_bias("gate_up_bias", bias, experts, _gate(options).columns * inner),
+        bias_in_halves=_in_halves(options),
         gate=_gate(options),
     )
     plain = Epilogue(
@@ -123,7 +127,7 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
     live = (torch.arange(picks.shape[0], device=x.device) < offsets[-1])[:, None]
     first = options._replace(dtype=torch.float32, activation=None)
     second, sources = first._replace(kind=options.down_kind), picks // max(top_k, 1)
-    in_turn = bias if bias is None or options.interleaved else routing.alternate(bias)
+    in_turn = routing.alternate(bias) if bias is not None and _in_halves(options) else bias
     gate_up = {"w": saved["w"], "w_scales": saved["w_scales"], "bias": in_turn, "offsets": offsets}
     down = {key: saved[own] for key, own in DOWN_KEYS.items()} | {"offsets": offsets}
 
@@ -143,7 +147,7 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
         (upstream,) = through_gate(backward.input_gradient(second, upstream, x.dtype, down))
     if "bias" in wanted:
         sums = backward.by_expert(upstream, offsets)
-        found["bias"] = sums if options.interleaved else routing.separate(sums)
+        found["bias"] = routing.separate(sums) if _in_halves(options) else sums
     if "x" in wanted:
         found["x"] = by_pick(backward.input_gradient(first, upstream, x.dtype, gate_up)).sum(1).view(x.shape)
     return found
@@ -153,8 +157,8 @@ EXPERTS = Op.of(
     "experts",
     "(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, Tensor down_w, Tensor down_w_scales, Tensor? down_bias, "
     "Tensor ids, Tensor weights, Tensor? expert_map, SymInt[] kind, SymInt[] down_kind, ScalarType dtype, "
-    "bool interleaved, str activation, float alpha, float beta, float? limit, str quantize_input, "
-    "str rounding, bool batch_invariant) -> Tensor",
+    "bool interleaved, str activation, float alpha, float beta, float? limit, float? up_limit, bool gated, "
+    "str quantize_input, str rounding, bool batch_invariant) -> Tensor",
     Routine(shape=_shape, describe=_describe, by_row=("x", "ids", "weights", "y"), names=_NAMES),
 )
 EXPERTS.register_autograd(_backward, saved=lambda options, tensors: tensors)

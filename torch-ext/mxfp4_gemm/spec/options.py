@@ -21,6 +21,8 @@ class Options(NamedTuple):
     down_kind: WeightKind = WeightKind()
     interleaved: bool = False
     limit: float | None = None
+    up_limit: float | None = None
+    gated: bool = True
     # aiter's GEMMs:
     form: str = ""  # a key of `ops.gemm.FORMS`
     config: tuple[int, ...] = ()  # as `hints.encode` gives it

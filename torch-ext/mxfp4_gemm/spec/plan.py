@@ -72,10 +72,11 @@ class EpilogueSpec(NamedTuple):
     bias_in_halves: bool
     eviction: str  # of y from the cache, as Triton names it
     # A `Gate`, whose activation is the one above:
-    gates: bool
+    gates: bool  # y has half the columns
     gate_alpha: float
     gate_beta: float
     limit: float | None
+    up_limit: float | None
     # Its results may be quantised, after they are rounded to 16 bits:
     via_fp16: bool
     to_fp8: bool

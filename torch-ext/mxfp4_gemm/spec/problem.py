@@ -94,7 +94,7 @@ class Epilogue(NamedTuple):
     beta: float = 1.0
     divisor: Operand | None = None  # one element
     activation: str | None = None
-    gate: Gate | None = None  # in place of an activation. y then has N/2 columns
+    gate: Gate | None = None  # in place of an activation, in a layer's first product. y may then have N/2 columns
     bias_in_halves: bool = False  # the even columns' bias comes first, and then the odd ones'
     quantize_as: Input | None = None  # a gate's results are rounded as this x of the next product would be, to a bf16 y
     read_next: bool = False  # the next launch reads y, so the cache should keep it

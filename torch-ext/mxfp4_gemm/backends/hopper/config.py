@@ -17,8 +17,8 @@ from .cublas import why_not_cublas
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
-# And for each warpgroup, whose warps pass each other mma's accumulators, x's row scales or gated results there.
-_MMA_SUM_BYTES, _ROW_SCALE_BYTES, _GATED_BYTES = 8192, 1024, 4096
+# And for each warpgroup, whose warps pass each other mma's accumulators, x's row scales or hidden values there.
+_MMA_SUM_BYTES, _ROW_SCALE_BYTES, _HIDDEN_BYTES = 8192, 1024, 4096
 _LANE_REGISTERS = 512  # of one SM, for each of a warpgroup's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
 _PRODUCER_REGISTERS, _MORE_PRODUCER_REGISTERS = 40, 56
@@ -149,7 +149,7 @@ def most_stages(config: Config, problem: Problem) -> int:
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
     reserved = _RESERVED_BYTES + config.groups * max(
         _MMA_SUM_BYTES * in_quarters(config),
-        _GATED_BYTES * bool(problem.epilogue.gate),
+        _HIDDEN_BYTES * bool(problem.epilogue.gate),
         _ROW_SCALE_BYTES * has_row_scales(config, problem),
     )
     return (_SHARED_BYTES // config.resident - reserved) // stage

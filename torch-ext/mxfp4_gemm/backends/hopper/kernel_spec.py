@@ -45,6 +45,7 @@ class KernelSpec(NamedTuple):
     experts: bool
     matrices: int  # of a layer of experts
     gathers: bool
+    stores_hidden: bool  # it is a layer's first product
     routed_early: bool  # the routing was complete before this launch could start, so it is read before the wait
     terms: int
     x_columns: int
@@ -150,6 +151,7 @@ def kernel_spec(problem: Problem, config: Config, span: int, x: Operand, x_colum
         experts=experts,
         matrices=problem.stack.matrices if problem.stack and in_layer else 0,
         gathers=problem.x.gather,
+        stores_hidden=problem.epilogue.gate is not None,
         routed_early=in_layer and not problem.epilogue.gate,
         terms=terms,
         x_columns=x_columns,

@@ -12,7 +12,7 @@ from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
 
-_FEWEST_TOKENS, _GATED_AT_ONCE = gl.constexpr(8), gl.constexpr(64)
+_FEWEST_TOKENS, _HIDDEN_AT_ONCE = gl.constexpr(8), gl.constexpr(2048)
 _SAFE_EXPONENT = gl.constexpr(76)  # FP8's accumulators lie within 2^-30 and 2^50
 
 
@@ -52,7 +52,7 @@ def load_bias(
 
 
 @gluon.jit
-def _store_gated(
+def _store_hidden(
     tile: gl.tensor,
     START: gl.constexpr,
     segment: Segment,
@@ -61,18 +61,19 @@ def _store_gated(
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    """A warp has only half a sector of each row, so these results pass through shared memory, some tokens at a time."""
+    """A warp has at most a sector of each row, so hidden values pass through shared memory, some tokens at a time."""
     TOKENS: gl.constexpr = tile.shape[0]
-    if TOKENS > _GATED_AT_ONCE:
+    if tile.numel > _HIDDEN_AT_ONCE:
         upper, lower = gl.split(tile.reshape(2, TOKENS // 2, tile.shape[1]).permute(1, 2, 0))
-        _store_gated(upper, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
-        _store_gated(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC, EPILOGUE)
+        _store_hidden(upper, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
+        _store_hidden(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC, EPILOGUE)
     else:
         LAYOUT: gl.constexpr = layouts.coalesced(tile.shape[1], 8, 4)
         tokens, features = indices(TOKENS, tile.shape[1], LAYOUT)
-        first = gl.multiple_of((segment.first_n + WARPGROUP * SPEC.rows) // 2, tile.shape[1])
+        COLUMNS: gl.constexpr = SPEC.rows // tile.shape[1]  # of the sums, for each hidden value
+        first = gl.multiple_of((segment.first_n + WARPGROUP * SPEC.rows) // COLUMNS, tile.shape[1])
         pointers = element(output.y, segment.first_m + START + tokens, first + features)
-        inside = (START + tokens < segment.height) & (first < SPEC.n // 2)
+        inside = (START + tokens < segment.height) & (first + features < SPEC.n // COLUMNS)
         stored = quantized(gl.convert_layout(tile, LAYOUT), EPILOGUE)
         gl.store(pointers, gl.convert_layout(stored, LAYOUT, assert_trivial=True), mask=inside)
 
@@ -129,10 +130,16 @@ def finish_subtile(
         present & (columns < SPEC.n),
     )
     addend = None if bias is None else gl.convert_layout(bias, gl.SliceLayout(0, RESULTS), assert_trivial=True)[None, :]
-    if EPILOGUE.gates:
-        gated = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
-        _store_gated(
-            gated, layouts.subtile_start(SPEC.block_m, accumulator.shape[1]), segment, output, WARPGROUP, SPEC, EPILOGUE
+    if SPEC.stores_hidden:
+        hidden = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
+        _store_hidden(
+            hidden,
+            layouts.subtile_start(SPEC.block_m, accumulator.shape[1]),
+            segment,
+            output,
+            WARPGROUP,
+            SPEC,
+            EPILOGUE,
         )
     else:
         finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
