@@ -14,7 +14,20 @@ from mxfp4_gemm import backends
 
 PACKAGE = build.package_dir()
 # From the top down. Every folder may import the generated `_ops`.
-LEVELS = ["", "models", "checkpoints", "nn", "ops", "runtime", "backends", "spec", "formats", "gemm", "_ops"]
+LEVELS = [
+    "",
+    "pretrained",
+    "models",
+    "checkpoints",
+    "nn",
+    "ops",
+    "runtime",
+    "backends",
+    "spec",
+    "formats",
+    "gemm",
+    "_ops",
+]
 OWN_BACKEND = re.compile(rf"(backends|gemm)/({'|'.join(backends.NAMES)})\b")
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
 

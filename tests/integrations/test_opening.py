@@ -229,6 +229,30 @@ def test_transformers_own_options_and_the_progress_bar(tmp_path, capsys):
         integration.from_pretrained(folder, quantize_input="int8")
 
 
+@pytest.mark.parametrize("source", ["float", "packed"])
+def test_one_line_reports_a_load_unless_progress_is_off(source, tmp_path, capsys):
+    floats, logging = tiny("gpt_oss", head_dim=32), library("transformers").logging
+    floats.save_pretrained(tmp_path / "float")
+    integration.from_pretrained(tmp_path / "float").save_pretrained(tmp_path / "packed")
+    capsys.readouterr()
+    integration.from_pretrained(tmp_path / source)
+    *bars, line = capsys.readouterr().err.splitlines()
+    weights = 2 * 4 * 3 * 64 * 64  # layers, experts and matrices
+    whole, saved = sum(each.nbytes for each in (*floats.parameters(), *floats.buffers())), weights * (2 - 17 / 32)
+    assert "100%" in bars[-1] and line.startswith(
+        "MXFP4: packed 0 linear and 2 expert layers; left float: q_proj (2), "
+    )
+    assert line.endswith(
+        f"1 more; {(whole - saved) / 1e6:.3g} MB in memory, {saved / 1e6:.3g} MB less than in bfloat16"
+    )
+    logging.disable_progress_bar()
+    try:
+        integration.from_pretrained(tmp_path / source)
+    finally:
+        logging.enable_progress_bar()
+    assert not capsys.readouterr().err
+
+
 def direct(folder, **options):
     """transformers' own call."""
     options.setdefault("quantization_config", integration.Mxfp4GemmConfig())

@@ -213,8 +213,7 @@ def test_loading_never_holds_the_float_model(family, tmp_path):
         assert 0.9 * size < peak < 1.5 * size + 2 * largest
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
-def test_a_pages_lines_lead_to_a_folder_that_pipeline_opens(page, tmp_path, monkeypatch):
+def test_the_docs_lines_lead_to_a_folder_that_pipeline_opens(tmp_path, monkeypatch):
     library("compressed_tensors")
     transformers, tokenizers = library("transformers"), library("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w3"))
@@ -223,7 +222,7 @@ def test_a_pages_lines_lead_to_a_folder_that_pipeline_opens(page, tmp_path, monk
     tiny("llama").save_pretrained(tmp_path / "source")
     lines = next(
         block
-        for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.S)
         if "save_pretrained" in block
     )
     monkeypatch.chdir(tmp_path)

@@ -27,7 +27,7 @@ def test_the_card_lists_the_api(layers):
 
 
 def test_the_cards_example_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", render_card(None), re.DOTALL)
+    _, example = re.findall(r"```python\n(.*?)```", render_card(None), re.DOTALL)  # test_hub_route.py runs the first
     local = f"owner/name={build.build(tmp_path / 'build')}"
     assert run_python(example, "print(*y.shape)", cwd=tmp_path, LOCAL_KERNELS=local) == "16 512"
 

@@ -32,6 +32,7 @@ from .ops.quantize import dequantize, quantize
 from .ops.reduce import splitk_reduce
 from .ops.shuffle import preshuffle
 from .ops.weight import Weight, prepare_weight
+from .pretrained.load import from_pretrained
 from .self_check import self_check
 
 __version__ = "1.2.0"
@@ -48,6 +49,7 @@ __all__ = [
     "dynamic_mxfp4_quant",
     "e8m0_shuffle",
     "from_gguf_blocks",
+    "from_pretrained",
     "gemm_a4w4",
     "gemm_a16wfp4",
     "gemm_a16wfp4_preshuffle",

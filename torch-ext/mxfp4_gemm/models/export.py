@@ -1,6 +1,6 @@
 """Turns a packed model into compressed-tensors' format `mxfp4-pack-quantized`, where others read that rightly.
 
-`names` is `mxfp4_transformers`' account of what the model's published checkpoints call its tensors.
+`names` is `pretrained/names.py`'s account of what the model's published checkpoints call its tensors.
 """
 
 import re

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from . import compat
+from .compat import Transformers
 
 # What one expert's share of each stack may be called.
 _PARTS = {
@@ -15,18 +15,19 @@ _PARTS = {
 
 
 class Names:
-    def __init__(self, model: Any, transposed: Collection[str]) -> None:
+    def __init__(self, library: Transformers, model: Any, transposed: Collection[str]) -> None:
         """`transposed` names the layers that were `Conv1D`."""
-        self._model, self._transposed, self._forwards = model, transposed, compat.usual_conversions(model)
+        self._library, self._model, self._transposed = library, model, transposed
+        self._forwards = library.usual_conversions(model)
         self._backwards = [each.reverse_transform() for each in reversed(self._forwards)]
-        self._rebuilt = compat.rebuilt_for_compressed_tensors(model)
+        self._rebuilt = library.rebuilt_for_compressed_tensors(model)
         stacks = (key for key, tensor in model.named_parameters() if tensor.dim() == 3 and key.endswith(".down_proj"))
-        self.splits_float_experts = any(compat.is_converted(key, self._backwards) for key in stacks)
+        self.splits_float_experts = any(library.is_converted(key, self._backwards) for key in stacks)
 
     def _loaded_as(self, name: str) -> str:
         """The tensor that transformers would make of a saved matrix."""
-        (stored,) = compat.renamed([f"{name}.weight"], self._backwards).values()
-        return compat.converted(stored, self._forwards)
+        (stored,) = self._library.renamed([f"{name}.weight"], self._backwards).values()
+        return self._library.converted(stored, self._forwards)
 
     def parts(self, layer: str, matrix: str) -> list[str]:
         """The matrices of one expert that transformers joins into a stack, if there are any."""
@@ -45,7 +46,7 @@ class Names:
             yield f"{name} was a Conv1D"
         if not all(self.parts(name, stack) and getattr(layer, f"{stack}_bias") is None for stack in stacks):
             yield f"transformers can't read {name} one by one"
-        if not stacks and compat.is_converted(f"{name}.weight", self._backwards):
+        if not stacks and self._library.is_converted(f"{name}.weight", self._backwards):
             yield f"this model's checkpoints have {name} split, joined or reordered"
 
     def targets(self, names: Iterable[str]) -> list[str]:
@@ -53,7 +54,7 @@ class Names:
         prefix, is_base = f"{self._model.base_model_prefix}.", self._model.base_model is self._model
         forms = dict.fromkeys(
             form.removesuffix(".weight")
-            for own, stored in compat.renamed((f"{name}.weight" for name in names), self._backwards).items()
+            for own, stored in self._library.renamed((f"{name}.weight" for name in names), self._backwards).items()
             for form in (own, stored, prefix + own if is_base else own.removeprefix(prefix))
         )
         return [f"re:{re.escape(form[:-1])}" if form.endswith("*") else form for form in forms]
@@ -71,4 +72,4 @@ class Names:
         return self.targets(names)
 
     def stored(self, state: dict[str, Any]) -> dict[str, Any]:
-        return compat.reverted(self._model, state, self._forwards)
+        return self._library.reverted(self._model, state, self._forwards)

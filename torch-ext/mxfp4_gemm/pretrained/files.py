@@ -4,20 +4,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from transformers.modeling_utils import load_state_dict
+
+from .compat import Transformers
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read(paths: Iterable[str]) -> dict[str, torch.Tensor]:
+def read(library: Transformers, paths: Iterable[str]) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for path in map(Path, paths):
         if not path.is_file():
             raise FileNotFoundError(f"the shard {path} is missing, though the checkpoint's index names it")
         try:
-            tensors |= load_state_dict(path)
-        except (SafetensorError, RuntimeError, EOFError) as error:
+            tensors |= library.read_file(path)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # safetensors' own class can't be imported
             with path.open("rb") as file:
                 is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
             cause = "is only Git LFS's pointer: run git lfs pull" if is_pointer else "is truncated or damaged"

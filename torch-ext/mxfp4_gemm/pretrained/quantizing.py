@@ -6,23 +6,22 @@ from collections import defaultdict
 from typing import Any
 
 from torch import nn
-from transformers.core_model_loading import ConversionOps
-from transformers.pytorch_utils import Conv1D
 
-import mxfp4_gemm as mx
-
+from ..models.convert import quantize_model
 from . import compat
+from .choices import Choices
 
 
-class Quantizing(ConversionOps):
-    def __init__(self, model: Any, choices: Any) -> None:
+class Quantizing:
+    """transformers runs it as a `ConversionOps`."""
+
+    def __init__(self, model: Any, choices: Choices) -> None:
         self._model, self._options = model, choices.options(float_model=True)
-        self.transposed = {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
         # The model is still on the meta device, so a rehearsal costs nothing. It gives the warnings too.
         twin = copy.deepcopy(model)
         vars(twin.config).pop("quantization_config", None)
         twin.tie_weights(recompute_mapping=False)
-        kept = mx.quantize_model(twin, **self._options).state_dict(keep_vars=True)
+        kept = quantize_model(twin, **self._options).state_dict(keep_vars=True)
         if not hasattr(twin.config, "quantization_config"):
             raise ValueError(f"no layer of {model.name_or_path} is left to quantise; skip is {choices.skip!r}")
         self._record = twin.config.quantization_config
@@ -35,7 +34,7 @@ class Quantizing(ConversionOps):
         module = self._model.get_submodule(name)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            packed = mx.quantize_model(nn.Sequential(module), **self._options | {"skip": ()})[0]
+            packed = quantize_model(nn.Sequential(module), **self._options | {"skip": ()})[0]
         for place in self._places[id(module)]:
             self._model.set_submodule(place, packed)
         compat.leave_uninitialised(self._model, name)
@@ -65,7 +64,7 @@ class Quantizing(ConversionOps):
         if unexpected:
             raise ValueError(f"state_dict has {_listing(unexpected)}, for which the model has no place")
         self._model.config.quantization_config = self._record
-        mx.quantize_model(self._model, skip="*")  # so that `num_parameters` counts the packed weights
+        quantize_model(self._model, skip="*")  # so that `num_parameters` counts the packed weights
 
 
 def _listing(keys: list[str]) -> str:

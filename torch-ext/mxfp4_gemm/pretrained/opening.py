@@ -4,23 +4,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
 
-import mxfp4_gemm as mx
-
-from . import compat
+from ..models.load import load_quantized
+from .choices import Choices
+from .compat import Transformers
 from .unused import forms_of
 
 _ROOM = "mxfp4_room"
 
 
 class Opening:
-    def __init__(self, model: Any, tensors: dict[str, torch.Tensor], choices: Any) -> None:
-        self._model, self._tensors, self._choices = model, tensors, choices
+    def __init__(self, library: Transformers, model: Any, tensors: dict[str, torch.Tensor], choices: Choices) -> None:
+        self._library, self._model, self._tensors, self._choices = library, model, tensors, choices
         self._modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
         self._aside: dict[str, dict[str, nn.Parameter]] = {}
-        self.transposed = {name for name, module in self._modules.items() if isinstance(module, Conv1D)}
 
     def _owner(self, key: str) -> str:
         """The innermost module on a key's path. For one expert's matrix, that is the whole layer of experts."""
@@ -41,8 +38,8 @@ class Opening:
 
         An unsaved buffer of their packed size takes their place, so that transformers gives the module a device.
         """
-        model = self._model
-        self._keys = {key: self._closest(new, key) for key, new in compat.renamed(self._tensors, conversions).items()}
+        model, renamed = self._model, self._library.renamed
+        self._keys = {key: self._closest(new, key) for key, new in renamed(self._tensors, conversions).items()}
         sizes: dict[str, int] = {}
         for key, tensor in self._tensors.items():
             if tensor.element_size() == 1 or not tensor.is_floating_point():
@@ -61,7 +58,7 @@ class Opening:
                     delattr(module, key)
                     setattr(module, key, parameter.data)
                 module.register_buffer(_ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
-        state, targets = model.state_dict(), compat.renamed(self._tensors, conversions, model)
+        state, targets = model.state_dict(), renamed(self._tensors, conversions, model)
         self._left = [key for key, target in targets.items() if target not in state and key not in state]
 
     def _restore(self) -> dict[str, torch.device]:
@@ -84,7 +81,7 @@ class Opening:
         stored = {key: self._keys[key] for key in self._left}
         devices = self._restore()
         model.config.quantization_config = choices.stated
-        bar, seen = logging.tqdm(total=len(devices), desc="Packing MXFP4 layers"), set()
+        bar, seen = self._library.progress_bar(total=len(devices), desc="Packing MXFP4 layers"), set()
 
         def device_of(name: str) -> torch.device:
             bar.update(name not in seen)
@@ -92,7 +89,7 @@ class Opening:
             return devices[name]
 
         with bar:
-            mx.load_quantized(
+            load_quantized(
                 model,
                 state | {key: self._tensors[key] for key in stored},
                 quantize_input=choices.quantize_input,

@@ -1,0 +1,87 @@
+"""`from_pretrained`, which keeps transformers from handing a checkpoint to its writer's own library."""
+
+import copy
+import json
+import os
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from . import compat
+from .choices import Choices
+from .quantizer import quantizer_for
+
+# These find the files, so both the config and the model need them.
+_HUB_OPTIONS = (
+    "cache_dir",
+    "code_revision",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+_MODEL_OPTIONS = ("dtype", "torch_dtype")
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def _one_device(device_map: Any) -> str | None:
+    """The device that a `device_map` is, as transformers reads it, unless it is a real map."""
+    if not isinstance(device_map, str | int | torch.device) or device_map in _STRATEGIES:
+        return None
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device_map == "cuda" else str(torch.device(device_map))
+
+
+def load(
+    library: compat.Transformers,
+    auto_class: Any,
+    name: str | os.PathLike[str],
+    choices: Choices,
+    kwargs: dict[str, Any],
+) -> Any:
+    """`auto_class.from_pretrained(name, **kwargs)`, by the quantiser that is registered for these `choices`."""
+    config = kwargs.pop("config", None) or name
+    if not isinstance(config, library.config_class):
+        hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        own = {key: kwargs.pop(key) for key in _MODEL_OPTIONS if key in kwargs}
+        config, unused = library.auto_config.from_pretrained(config, return_unused_kwargs=True, **kwargs)
+        kwargs = {key: value for key, value in unused.items() if key in kwargs} | hub | own
+    # An Auto class may pass on only a part of the config.
+    choices = choices.taking(config := copy.deepcopy(config))
+    # transformers asks for accelerate with any device_map of the caller's, but uses it only for several devices.
+    if not library.has_accelerate() and (device := _one_device(kwargs.get("device_map"))):
+        choices.device, kwargs["device_map"] = device, None
+    try:
+        return auto_class.from_pretrained(name, config=config, quantization_config=choices, **kwargs)
+    except json.JSONDecodeError as error:  # transformers names the file itself when it is a config
+        raise OSError(f"the index of {name}'s shards is not valid JSON ({error})") from error
+
+
+def from_pretrained(
+    transformers: ModuleType,
+    name_or_folder: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    quantize_input: bool | str | None = None,
+    rounding: str = "even",
+    skip: Iterable[str] | None = None,
+    input_rounding: str = "even",
+    rotation: int | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Opens an MXFP4 checkpoint with its weights packed, or quantises a float one as it loads, a layer at a time.
+
+    `transformers` is that module, which a hub kernel may not import. `auto_class` is `AutoModelForCausalLM` by default.
+    `quantize_input` is `matmul`'s; None follows the checkpoint's config, layer by layer. The next four are
+    `quantize_model`'s, and `kwargs` are for `auto_class.from_pretrained`.
+    """
+    library = compat.Transformers(transformers)
+    if "quantization_config" in kwargs:
+        raise TypeError("quantization_config is given; expected quantize_input, rounding, skip or rotation themselves")
+    choices = Choices(quantize_input, rounding=rounding, skip=skip, input_rounding=input_rounding, rotation=rotation)
+    compat.register_quantizer(transformers, choices.quant_method, quantizer_for(library))
+    return load(library, auto_class or transformers.AutoModelForCausalLM, name_or_folder, choices, kwargs)
