@@ -65,6 +65,8 @@ def test_a_head_of_another_size_must_be_asked_for(packed, tmp_path):
 @pytest.mark.parametrize(("task", "key"), [("CausalLM", "lm_head"), ("SequenceClassification", "model.norm")])
 def test_nothing_else_is_drawn(task, key, packed, tmp_path):
     file, safetensors = saved(tiny("llama"), tmp_path, packed) / "model.safetensors", library("safetensors.torch")
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("LlamaForCausalLM", "ItsOwnForCausalLM"))
     state = {name: each.clone() for name, each in safetensors.load_file(file).items() if name != f"{key}.weight"}
     safetensors.save_file(state, file)
     with pytest.raises(ValueError, match=f"lacks {key}.weight"):

@@ -1,5 +1,6 @@
 """Finds where a checkpoint and the class that opens it differ by design: heads, and what the class passes over."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,10 +16,15 @@ class Unused(NamedTuple):
     dropped: dict[str, str]  # the head of another task
 
 
+def _task(class_name: str) -> str:
+    """Such as "CausalLM". A checkpoint's own code may name the rest of the class otherwise than transformers does."""
+    return re.sub(r".*For(?=[A-Z])", "", class_name)
+
+
 def has_another_head(model: Any) -> bool:
-    """Whether the checkpoint was saved from another class than this one, which has a head."""
-    saved_as = model.config.architectures
-    return bool(saved_as) and model.base_model is not model and type(model).__name__ not in saved_as
+    """Whether the checkpoint was saved for another task than this class's, which has a head."""
+    tasks = {_task(name) for name in model.config.architectures or ()}
+    return bool(tasks) and model.base_model is not model and _task(type(model).__name__) not in tasks
 
 
 def in_head(model: Any, keys: Iterable[str]) -> set[str]:
