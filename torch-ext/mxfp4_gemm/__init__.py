@@ -7,6 +7,7 @@ from . import layers
 from .checkpoints.recipe import read_config
 from .checkpoints.tensors import from_gguf_blocks, read_weights
 from .models.convert import quantize_model
+from .models.llama4 import Llama4Moe
 from .models.load import load_quantized
 from .models.saving import PackedModel
 from .models.stacks import FusedExperts, GroupedExperts
@@ -42,6 +43,7 @@ __all__ = [
     "FusedExperts",
     "GroupedExperts",
     "Linear",
+    "Llama4Moe",
     "PackedModel",
     "Weight",
     "batched_gemm_a16wfp4",

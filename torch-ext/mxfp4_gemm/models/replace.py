@@ -18,7 +18,7 @@ from ..nn.linear import Linear
 from ..nn.packed import PackedModule, Product
 from ..runtime import compat
 from ..spec import checks
-from . import record, stacks
+from . import llama4, record, stacks
 from .saving import PackedModel
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,7 +29,7 @@ _HARMLESS_READS = re.compile(
 )
 _KEPT_IN_FP32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _PLAIN_SUBCLASS = "FalconLinear"  # its forward spells out nn.Linear's
-_TRANSPOSED = ("Conv1D", "GptOssExperts", "Llama4TextExperts")  # where they don't say so
+_TRANSPOSED = ("Conv1D", "GptOssExperts", llama4.EXPERTS)  # where they don't say so
 
 
 class Layer(NamedTuple):
@@ -96,7 +96,7 @@ def _obstacle(layer: Layer, holders: dict[Any, int], read: set[nn.Module], in_fp
     module = layer.module
     if isinstance(module, PackedModule):
         return None
-    if layer.is_stack and not hasattr(module, "is_concatenated"):
+    if layer.is_stack and not hasattr(module, "is_concatenated") and type(module).__name__ != llama4.EXPERTS:
         return "these experts don't use transformers' experts interface"
     subclassed = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
     if "forward" in vars(module) or (subclassed and type(module).__name__ != _PLAIN_SUBCLASS):
@@ -168,6 +168,7 @@ def replace_layer(model: nn.Module, layer: Layer, packed: PackedModule) -> None:
 
 def finish(model: Model, *, changed: bool = True, loaded: bool, exact: bool = False) -> Model:
     """Makes each transformers model that holds packed layers say so in its config, and count and save them."""
+    llama4.adapt_blocks(model)
     if changed:
         record.write(model, loaded=loaded, exact=exact)
     for part in (module for module in model.modules() if "config" in vars(module)):

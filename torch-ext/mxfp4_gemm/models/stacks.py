@@ -39,6 +39,13 @@ _SLOTS = {matrices: tuple(map(_slot, matrices)) for matrices in (_GATED, _UNGATE
 _BIASES = {matrices: tuple(f"{matrix}_bias" for matrix in matrices) for matrices in _SLOTS}
 
 
+def _apply_gate(module: Any, sums: Tensor) -> Tensor:
+    if hasattr(module, "_apply_gate"):
+        return module._apply_gate(sums)
+    gate, up = sums.chunk(2, -1)  # Llama 4's have no such method
+    return module.act_fn(gate) * up
+
+
 class FusedExperts(Experts, FloatNames):
     """A transformers model's experts, whose gate the kernels have. `quantize_model` and `load_quantized` make it."""
 
@@ -108,7 +115,7 @@ class GroupedExperts(PackedModule, FloatNames):
         (x, dtype), shell, top_k = operand(hidden_states), vars(self)["_shell"], ids.shape[1]
         picks, offsets = routing.route(ids, expert_map, self.num_experts)
         sums = self._project(0, as_rows(x)[picks // top_k], offsets, dtype)
-        hidden = shell._apply_gate(sums) if self._matrices == _GATED else shell.act_fn(sums)
+        hidden = _apply_gate(shell, sums) if self._matrices == _GATED else shell.act_fn(sums)
         rows = self._project(1, hidden, offsets, torch.float32)
         owners = routing.owners(offsets, len(picks))
         if getattr(shell, "has_post_expert_norm", False):
@@ -167,7 +174,7 @@ def _known_gate(module: Any, width: int) -> Gate | None:
     if matrices_of(module) == _UNGATED:
         expected, factors = module.act_fn(sums.clone()), 0
     else:
-        expected = module._apply_gate(sums.clone() if is_interleaved(module) else routing.separate(sums))
+        expected = _apply_gate(module, sums.clone() if is_interleaved(module) else routing.separate(sums))
         factors = sums[:, 1::2].abs()
     tolerance = _GATE_TOLERANCE * (expected.abs() + factors + 1)
     return next(

@@ -38,9 +38,9 @@ def register(root: str) -> None:
             nn.Module.__setstate__(self, state)
             self.__class__ = package.PackedModel._class_for(kind) if hasattr(kind, "num_parameters") else nn.Module
 
-    for export in package.Linear, package.Experts, package.FusedExperts, package.GroupedExperts, package.PackedModel:
-        export.__module__ = root
     fused, grouped = package.FusedExperts, package.GroupedExperts
+    for export in package.Linear, package.Experts, fused, grouped, package.Llama4Moe, package.PackedModel:
+        export.__module__ = root
     old_modules = {
         "linear": {"Linear": package.Linear},
         "experts": {"GptOssExperts": fused},
