@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 import build
 import environment
 import mxfp4_gemm as mx
+import oracle
 from model_kit import CHECKPOINTS, DEVICES, ROOT, quantised_twin, tiny
 from outside import needs_module, run_python
 
@@ -67,11 +68,10 @@ def environment_with(names, folder):
     return environment.interpreter(folder)
 
 
-def three_lines(page, device):
+def block_of(page, word, device):
     text = (ROOT / page).read_text().replace("{{version}}", "1").replace("{{ repo_id }}", "org/mxfp4-gemm")
     blocks = re.findall(r"```python\n(.*?)```", text, re.S)
-    lines = next(block for block in blocks if "get_kernel" in block and "from_pretrained" in block)
-    assert len([line for line in lines.splitlines() if line]) == 3
+    lines = next(block for block in blocks if word in block)
     return lines.replace('"openai/gpt-oss-20b"', '"float"').replace('"cuda"', f'"{device}"')
 
 
@@ -87,7 +87,8 @@ def test_three_lines_open_and_quantise(tmp_path):
     source.save_pretrained(tmp_path / "float")
     names = "llmcompressor-gptoss", "llmcompressor-mixtral", "quark-a16"
     writers = {str(CHECKPOINTS / name): torch.load(CHECKPOINTS / name / "expected.pt") for name in names}
-    pages = {page: three_lines(page, device) for page in ("README.md", "CARD.md")}
+    pages = {page: block_of(page, "from_pretrained", device) for page in ("README.md", "CARD.md")}
+    assert all(len([line for line in lines.splitlines() if line]) == 3 for lines in pages.values())
     folders = {folder: saved["input_ids"] for folder, saved in writers.items()}
     torch.save(dict(device=device, tokens=tokens, pages=pages, folders=folders), tmp_path / "given.pt")
 
@@ -100,6 +101,38 @@ def test_three_lines_open_and_quantise(tmp_path):
     assert results.keys() == expected.keys()
     assert all(error(results[name], logits) < 0.04 for name, logits in expected.items())
     assert '"compressed-tensors"' in (tmp_path / "packed" / "config.json").read_text()
+
+
+@needs_module("accelerate")
+@torch.no_grad()
+def test_transformers_kernel_config_swaps_gpt_osss_experts(tmp_path):
+    config = pytest.importorskip("transformers.utils.kernel_config")
+    if not hasattr(config, "KERNELS_SUPPORTED_DEVICE_TYPES"):
+        pytest.skip("this transformers' KernelConfig has no list of devices to add the CPU to")
+    torch.manual_seed(0)
+    source, tokens = tiny("gpt_oss"), torch.arange(3, 27).view(2, 12)
+    source.save_pretrained(tmp_path / "float")
+    for key, weight in source.named_parameters():
+        if key.endswith(("gate_up_proj", "down_proj")):
+            weight.copy_(oracle.dequantize(*oracle.quantize(weight.mT.contiguous())).mT)
+    expected = source(tokens).logits
+    mx.quantize_model(source).save_pretrained(tmp_path / "packed")
+    lines = block_of("docs/models.md", "KernelConfig", DEVICES[-1])
+    program = f"""
+        import torch
+        from transformers.utils import kernel_config
+
+        kernel_config.KERNELS_SUPPORTED_DEVICE_TYPES.append("cpu")
+        exec({lines.replace('"float"', '"packed"')!r})
+        torch.save(model(torch.arange(3, 27, device=model.device).view(2, 12)).logits.detach().cpu(), "logits.pt")
+        try:
+            exec({lines!r})
+        except ValueError as error:
+            print(error)
+    """
+    local = f"org/mxfp4-gemm={build.build(tmp_path / 'build')}"
+    assert "takes gpt-oss's MXFP4 checkpoints" in run_python(program, cwd=tmp_path, LOCAL_KERNELS=local)
+    assert error(torch.load(tmp_path / "logits.pt"), expected) < 0.02
 
 
 def test_the_choices_reach_the_layers(tmp_path):

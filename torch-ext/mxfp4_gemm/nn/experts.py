@@ -53,7 +53,7 @@ def _limit(name: str, value: object) -> float | None:
     return None if value is None else checks.number(name, value)
 
 
-def _checked_gate(given: Gate) -> Gate:
+def checked_gate(given: Gate) -> Gate:
     checks.choice("activation", given.activation, GATES if checks.flag("gated", given.gated) else UNGATED_ACTIVATIONS)
     limit = _limit("limit", given.limit)
     gate = given._replace(
@@ -105,7 +105,7 @@ class Experts(PackedModule):
         batch_invariant: bool = False,
     ) -> None:
         super().__init__(quantize_input, input_rounding)
-        gate = _checked_gate(
+        gate = checked_gate(
             Gate(activation=activation, alpha=alpha, beta=beta, limit=limit, up_limit=up_limit, gated=gated)
         )
         self.activation, self.alpha, self.beta, self.limit, self.up_limit, self.gated = gate
