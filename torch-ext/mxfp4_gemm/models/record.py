@@ -22,6 +22,10 @@ def configs(model: nn.Module) -> list[Any]:
     return list({id(config): config for config in found if hasattr(config, "save_pretrained")}.values())
 
 
+def _diffusers_models(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "register_to_config")]
+
+
 def _own(config: Any) -> Any:
     return getattr(config, "quantization_config", None) or getattr(config, _OLDER_KEY, None)
 
@@ -33,7 +37,8 @@ def _stated(config: Any) -> Any:
 
 def stated(model: nn.Module) -> list[Any]:
     """Each `quantization_config` that `model` was built with."""
-    return [each for config in configs(model) if (each := _stated(config))]
+    every = *configs(model), *(part.config for part in _diffusers_models(model))
+    return [each for config in every if (each := _stated(config))]
 
 
 def roots(model: nn.Module) -> list[str]:
@@ -85,3 +90,6 @@ def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
             config.quantization_config = OrderedDict(describe(config, packed, loaded))
             vars(config.quantization_config)["replaced"] = old if loaded and not hasattr(old, "replaced") else None
         vars(config).pop(_OLDER_KEY, None)
+    for part in _diffusers_models(model):
+        if layers := packed_layers(part):
+            part.register_to_config(quantization_config=describe(part.config, layers, loaded))

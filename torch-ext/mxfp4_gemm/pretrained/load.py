@@ -11,6 +11,7 @@ import torch
 
 from . import compat
 from .choices import Choices
+from .diffusion import open_model
 from .quantizer import quantizer_for
 
 # These find the files, so both the config and the model need them.
@@ -77,11 +78,14 @@ def from_pretrained(
 
     `transformers` is that module, which a hub kernel may not import. `auto_class` is `AutoModelForCausalLM` by default.
     `quantize_input` is `matmul`'s; None follows the checkpoint's config, layer by layer. The next four are
-    `quantize_model`'s, and `kwargs` are for `auto_class.from_pretrained`.
+    `quantize_model`'s, and `kwargs` are for `auto_class.from_pretrained`. Given `diffusers` in its place, it opens a
+    model of that library's which was saved after `quantize_model`.
     """
-    library = compat.Transformers(transformers)
     if "quantization_config" in kwargs:
         raise TypeError("quantization_config is given; expected quantize_input, rounding, skip or rotation themselves")
     choices = Choices(quantize_input, rounding=rounding, skip=skip, input_rounding=input_rounding, rotation=rotation)
+    if getattr(transformers, "__name__", None) == "diffusers":
+        return open_model(transformers, name_or_folder, auto_class, choices, **kwargs)
+    library = compat.Transformers(transformers)
     compat.register_quantizer(transformers, choices.quant_method, quantizer_for(library))
     return load(library, auto_class or transformers.AutoModelForCausalLM, name_or_folder, choices, kwargs)
