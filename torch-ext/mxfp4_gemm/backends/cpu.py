@@ -108,6 +108,8 @@ def _finish(total: torch.Tensor, epilogue: Epilogue, tensors: Tensors, rows: sli
     total = total * epilogue.alpha
     if epilogue.divisor is not None:
         total /= tensors[epilogue.divisor.name].float().reshape(())
+    if epilogue.row_factors is not None:
+        total *= part(epilogue.row_factors)
     if epilogue.bias is not None:
         total += part(epilogue.bias).float() * epilogue.beta
     part(epilogue.y).copy_(ACTIVATIONS[epilogue.activation](total) if epilogue.activation else total)

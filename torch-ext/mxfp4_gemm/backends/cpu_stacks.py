@@ -65,6 +65,8 @@ def _sums(product: Problem, matrix: Tensors, x: torch.Tensor) -> torch.Tensor:
     source = product.x._replace(values=dense("x", x.dtype, *x.shape), gather=False)
     epilogue = Epilogue(y=dense("y", y.dtype, *y.shape))
     cpu.gemm(dataclasses.replace(product, m=len(x), x=source, epilogue=epilogue, stack=None), matrix | {"x": x, "y": y})
+    if run := product.w.addressing.gate_run:
+        y = routing.alternate(y.view(-1, 2 * run)).view(y.shape)
     if bias is None:
         return y
     return y.add_(routing.alternate(bias[None]) if product.epilogue.bias_in_halves else bias)

@@ -209,6 +209,7 @@ def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
     spec = EpilogueSpec(
         divides=divisor is not None,
         scales_sum=epilogue.alpha != 1,
+        scales_rows=epilogue.row_factors is not None,
         adds_bias=bias is not None,
         scales_bias=bias is not None and epilogue.beta != 1,
         activation=gate.activation if gate else epilogue.activation,
@@ -230,6 +231,7 @@ def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
         alpha=epilogue.alpha if spec.scales_sum else ABSENT,
         beta=epilogue.beta if spec.scales_bias else ABSENT,
         divisor=Pointer(divisor.name) if divisor else ABSENT,
+        row_factors=strided(epilogue.row_factors) or ABSENT,
         y_stride=y.addressing.matrix_stride or ABSENT,
         bias_stride=(bias and bias.addressing.matrix_stride) or ABSENT,
     )

@@ -26,9 +26,23 @@ def within_group(place: tl.tensor, column_stride: tl.tensor, ADDRESSING: tl.cons
 
 
 @triton.jit
+def stored_rows(rows: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
+    """Where the gate's rows and up's, which kernels take in turn, lie in a shuffled matrix."""
+    RUN: tl.constexpr = ADDRESSING.gate_run
+    return rows // 2 + (rows // (2 * RUN) + rows % 2) * RUN if RUN else rows
+
+
+@triton.jit
+def first_rows(groups: tl.tensor, HEIGHT: tl.constexpr, ADDRESSING: tl.constexpr) -> tl.tensor:
+    """The first row of each group of HEIGHT that lie together, counted from a tile's corner."""
+    return groups // 2 * (2 * HEIGHT) + groups % 2 if ADDRESSING.gate_run >= HEIGHT else groups * HEIGHT
+
+
+@triton.jit
 def data_offsets(rows: tl.tensor, columns: tl.tensor, ADDRESSING: tl.constexpr) -> tl.tensor:
     """`columns` counts bytes."""
     if ADDRESSING.layout == "shuffled":
+        rows = stored_rows(rows, ADDRESSING)
         place = columns // 16 * 256 + rows % 16 * 16 + columns % 16
         return rows // 16 * ADDRESSING.row_stride + within_group(place, ADDRESSING.column_stride, ADDRESSING)
     elif ADDRESSING.layout == "tiled" or ADDRESSING.layout == "tiled128":
@@ -43,6 +57,7 @@ def strided_scale_offsets(
 ) -> tl.tensor:
     """For scales whose strides are not compiled in."""
     if ADDRESSING.layout == "shuffled":
+        rows = stored_rows(rows, ADDRESSING)
         place = blocks // 8 * 256 + blocks % 4 * 64 + blocks % 8 // 4 * 2 + (rows % 16 * 4 + rows % 32 // 16)
         return rows // 32 * row_stride + within_group(place, column_stride, ADDRESSING)
     elif ADDRESSING.layout == "tiled" or ADDRESSING.layout == "tiled128":

@@ -134,6 +134,9 @@ def results(
         total /= tl.load(output.divisor).to(tl.float32)
     if EPILOGUE.scales_sum:
         total *= output.alpha
+    if EPILOGUE.scales_rows:
+        factors, wanted = tl.broadcast(element(output.row_factors, rows.to(tl.int64), 0), inside)
+        total *= tl.load(factors, mask=wanted).to(tl.float32)
     if EPILOGUE.adds_bias:
         if not EPILOGUE.bias_columns:
             addend = tl.load(element(output.bias, rows, columns) + matrix * output.bias_stride, mask=inside)

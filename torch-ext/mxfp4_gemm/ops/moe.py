@@ -153,12 +153,13 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
     return found
 
 
+ROUTINE = Routine(shape=_shape, describe=_describe, by_row=("x", "ids", "weights", "y"), names=_NAMES)
 EXPERTS = Op.of(
     "experts",
     "(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, Tensor down_w, Tensor down_w_scales, Tensor? down_bias, "
     "Tensor ids, Tensor weights, Tensor? expert_map, SymInt[] kind, SymInt[] down_kind, ScalarType dtype, "
     "bool interleaved, str activation, float alpha, float beta, float? limit, float? up_limit, bool gated, "
     "str quantize_input, str rounding, bool batch_invariant) -> Tensor",
-    Routine(shape=_shape, describe=_describe, by_row=("x", "ids", "weights", "y"), names=_NAMES),
+    ROUTINE,
 )
 EXPERTS.register_autograd(_backward, saved=lambda options, tensors: tensors)

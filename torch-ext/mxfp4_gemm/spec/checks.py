@@ -39,6 +39,10 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def unsupported(name: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"{name} is {value!r}; expected {expected}")
+
+
 def tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__}; expected a torch.Tensor")

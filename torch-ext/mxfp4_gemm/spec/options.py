@@ -23,6 +23,9 @@ class Options(NamedTuple):
     limit: float | None = None
     up_limit: float | None = None
     gated: bool = True
+    # `fused_moe`:
+    gate_mode: str = ""
+    quantize_from: int = 0  # fewer tokens are weight-only
     # aiter's GEMMs:
     form: str = ""  # a key of `ops.gemm.FORMS`
     config: tuple[int, ...] = ()  # as `hints.encode` gives it

@@ -55,6 +55,7 @@ class Output(NamedTuple):
     alpha: Any
     beta: Any
     divisor: Any
+    row_factors: Any
     # From one matrix of a stack to the next. Experts share one y.
     y_stride: Any
     bias_stride: Any
@@ -65,6 +66,7 @@ class EpilogueSpec(NamedTuple):
 
     divides: bool
     scales_sum: bool
+    scales_rows: bool
     adds_bias: bool
     scales_bias: bool
     activation: str | None

@@ -26,6 +26,8 @@ class Addressing(NamedTuple):
     fold: int = 0
     fold_stride: int = 0
     matrix_stride: int = 0  # in a stack
+    # In aiter's stacks, runs of so many of the gate's rows alternate with up's. Kernels count single rows in turn.
+    gate_run: int = 0
 
 
 class Operand(NamedTuple):
@@ -93,6 +95,7 @@ class Epilogue(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     divisor: Operand | None = None  # one element
+    row_factors: Operand | None = None  # (M, 1), which multiply the sum as alpha does
     activation: str | None = None
     gate: Gate | None = None  # in place of an activation, in a layer's first product. y may then have N/2 columns
     bias_in_halves: bool = False  # the even columns' bias comes first, and then the odd ones'

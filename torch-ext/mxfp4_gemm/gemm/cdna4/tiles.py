@@ -54,7 +54,7 @@ def load_weights(w: tl.tensor, first: tl.tensor, k: tl.tensor, STEP: tl.constexp
     """(STEP / 2, block_n) bytes."""
     ROWS: tl.constexpr = LOOP.block_n
     ADDRESSING: tl.constexpr = LOOP.w
-    if ADDRESSING.layout == "shuffled":
+    if ADDRESSING.layout == "shuffled" and not ADDRESSING.gate_run:
         # A group of 16 rows is stored in the order of the FP4 instruction's lanes, so a wave reads one run of bytes.
         place = k * 8 + tl.arange(0, STEP * 8)[None, :]
         offsets = _rows(first, LOOP.n, ROWS, 16) * ADDRESSING.row_stride + within_group(
@@ -90,7 +90,7 @@ def load_scales(
     Plain scales may be given other `rows` than those from `first` on.
     """
     blocks = k // 32 + tl.arange(0, STEP // 32)[None, :]
-    if ADDRESSING.layout == "shuffled" and ROWS % 32 == 0 and STEP % 256 == 0:
+    if ADDRESSING.layout == "shuffled" and not ADDRESSING.gate_run and ROWS % 32 == 0 and STEP % 256 == 0:
         # 32 rows by 8 blocks make a run of 256 bytes, in which each lane finds its four scales in one word.
         place = k + tl.arange(0, STEP)[None, :]
         offsets = _rows(first, count, ROWS, 32) * row_stride + within_group(place, column_stride, ADDRESSING)

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..addresses import data_offsets, row_scale_offsets, scale_offsets
+from ..addresses import data_offsets, first_rows, row_scale_offsets, scale_offsets
 from ..epilogue import bias_pointers
 from . import layouts, segments
 from .records import Operands, Segment
@@ -36,12 +36,12 @@ def weights(operands: Operands, segment: Segment, most_k: gl.tensor, SPEC: gl.co
     threads = gl.arange(0, 128, layouts.in_order(1))
     order = threads % 32 * 4 + threads // 32
     HEIGHT: gl.constexpr = 64 if SPEC.w.layout == "tiled" else 16 if SPEC.w.layout == "shuffled" else 1
-    rows = row + order * HEIGHT
+    rows = row + first_rows(order, HEIGHT, SPEC.w)
     pointers = w + data_offsets(rows, (k // 2).to(gl.int64), SPEC.w)
     _runs(pointers, (order < ROWS // HEIGHT) & (rows < SPEC.n), depth // 2 * HEIGHT)
     if SPEC.w_scales.column_stride == 1:
         SCALE_HEIGHT: gl.constexpr = 64 if SPEC.w.layout == "tiled" else 32 if SPEC.w_scales.layout == "shuffled" else 1
-        rows = row + order * SCALE_HEIGHT
+        rows = row + first_rows(order, SCALE_HEIGHT, SPEC.w_scales)
         pointers = scales + scale_offsets(
             rows, (k // 256 * 8 if SPEC.w_scales.layout == "shuffled" else k // 32).to(gl.int64), SPEC.w_scales
         )

@@ -36,15 +36,17 @@ class Half(NamedTuple):
 
 
 @gluon.constexpr_function
-def side(index: int, rows: int, block_k: int, layout: str, scales_layout: str | None, stream: bool) -> Side:
+def side(
+    index: int, rows: int, block_k: int, layout: str, scales_layout: str | None, stream: bool, gate_run: int = 0
+) -> Side:
     """Without a layout for its scales, the operand is FP8 with one scale a row."""
     data = layouts.data_image(rows, block_k // 2 if scales_layout else block_k, layout)
-    scales = layouts.scale_image(rows, scales_layout) if scales_layout else None
+    scales = layouts.scale_image(rows, scales_layout, gate_run) if scales_layout else None
     copies = sum(image.copied_runs for image in (data, scales) if image) // (layouts.LANES * layouts.WAVES)
     reads = data.runs // (layouts.LANES * _SHARING_WAVES)
     if scales:  # a lane reads shuffled scales by the word, and plain ones by the byte
         lane_bytes = scales.rows * scales.columns // (layouts.LANES * _SHARING_WAVES)
-        reads += lane_bytes // scales.run if scales_layout == "shuffled" else lane_bytes
+        reads += lane_bytes // scales.run if scales_layout == "shuffled" and not gate_run else lane_bytes
     return Side(
         index=index,
         format="e2m1" if scales else "e4m3",

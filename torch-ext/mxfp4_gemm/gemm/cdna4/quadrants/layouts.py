@@ -54,8 +54,14 @@ def data_image(rows: int, columns: int, layout: str) -> Image:
 
 
 @gluon.constexpr_function
-def scale_image(rows: int, layout: str) -> Image:
+def scale_image(rows: int, layout: str, gate_run: int) -> Image:
     """In the order of global memory."""
+    if gate_run == 16:  # a word has the scales of a row of the gate and its row of up
+        factors: tuple[int, ...] = rows // 32, 16, 2, 2, 4
+        return Image(rows=rows, columns=_STEP_BLOCKS, factors=factors, order=(0, 4, 1, 3, 2), run=SCALE_RUN)
+    if gate_run:  # the gate's 32 rows and up's are in different groups
+        factors = rows // 64, 2, 16, 2, 2, 4
+        return Image(rows=rows, columns=_STEP_BLOCKS, factors=factors, order=(0, 3, 5, 2, 4, 1), run=SCALE_RUN)
     if layout == "shuffled":
         factors = rows // 32, 2, 16, 2, 4
         return Image(rows=rows, columns=_STEP_BLOCKS, factors=factors, order=(0, 4, 2, 3, 1), run=SCALE_RUN)

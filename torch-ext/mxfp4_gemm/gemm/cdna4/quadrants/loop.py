@@ -123,7 +123,9 @@ def multiply(
     HEIGHT: gl.constexpr = LOOP.block_m // 2
     WIDTH: gl.constexpr = LOOP.block_n // 2
     X: gl.constexpr = halves.side(0, HEIGHT, LOOP.block_k, "plain", None if FP8 else LOOP.x_scales.layout, False)
-    W: gl.constexpr = halves.side(1, WIDTH, LOOP.block_k, LOOP.w.layout, LOOP.w_scales.layout, LOOP.stream_weights)
+    W: gl.constexpr = halves.side(
+        1, WIDTH, LOOP.block_k, LOOP.w.layout, LOOP.w_scales.layout, LOOP.stream_weights, LOOP.w.gate_run
+    )
     tile = Halves(
         top=halves.open_x(x, x_scales, sources, row, m, X, LOOP),
         bottom=halves.open_x(x, x_scales, sources, row + HEIGHT, m, X, LOOP),
