@@ -56,8 +56,9 @@ def call(op, change=lambda name, tensor: tensor):
 def test_each_op_has_one_schema_and_is_listed():
     prefix = add_op_namespace_prefix("")
     names = {name.removeprefix(prefix) for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
-    # The tests of `Experts` have the others.
-    assert {name.removesuffix("_out") for name in names - OPS.keys()} == {"experts", "grouped_matmul_input_gradient"}
+    # The tests of `Experts` and of `fused_moe` have the others.
+    others = {"experts", "shuffled_experts", "grouped_matmul_input_gradient"}
+    assert {name.removesuffix("_out") for name in names - OPS.keys()} == others
     for name in names & {f"{name}_out" for name in names}:
         returning, writing = (getattr(ops, each).default._schema for each in (name.removesuffix("_out"), name))
         assert [each.name for each in writing.arguments[1:]] == [each.name for each in returning.arguments]

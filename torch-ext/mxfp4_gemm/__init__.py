@@ -17,21 +17,30 @@ from .nn.linear import Linear
 from .nn.pickles import register as _register_pickles
 from .ops.aiter import (
     batched_gemm_a16wfp4,
+    batched_gemm_afp4wfp4_pre_quant,
     dynamic_mxfp4_quant,
-    e8m0_shuffle,
     gemm_a4w4,
+    gemm_a8wfp4,
     gemm_a16wfp4,
     gemm_a16wfp4_preshuffle,
     gemm_afp4wfp4,
     gemm_afp4wfp4_pre_quant,
     gemm_afp4wfp4_preshuffle,
     gemm_afp4wfp4_preshuffled_weight_scales,
-    shuffle_weight,
+    per_1x32_f4_quant_hip,
 )
+from .ops.aiter_moe import ActivationType, QuantType, fused_moe
 from .ops.matmul import grouped_matmul, matmul
 from .ops.quantize import dequantize, quantize
 from .ops.reduce import splitk_reduce
-from .ops.shuffle import preshuffle
+from .ops.shuffle import (
+    e8m0_shuffle,
+    preshuffle,
+    shuffle_scale,
+    shuffle_scale_a16w4,
+    shuffle_weight,
+    shuffle_weight_a16w4,
+)
 from .ops.weight import Weight, prepare_weight
 from .pretrained.load import from_pretrained
 from .self_check import self_check
@@ -39,6 +48,14 @@ from .self_check import self_check
 __version__ = "1.2.0"
 
 __all__ = [
+    "ActivationType",
+    "QuantType",
+    "fused_moe",
+    "per_1x32_f4_quant_hip",
+    "batched_gemm_afp4wfp4_pre_quant",
+    "shuffle_scale",
+    "shuffle_scale_a16w4",
+    "shuffle_weight_a16w4",
     "Experts",
     "FusedExperts",
     "GroupedExperts",
@@ -53,6 +70,7 @@ __all__ = [
     "from_gguf_blocks",
     "from_pretrained",
     "gemm_a4w4",
+    "gemm_a8wfp4",
     "gemm_a16wfp4",
     "gemm_a16wfp4_preshuffle",
     "gemm_afp4wfp4",

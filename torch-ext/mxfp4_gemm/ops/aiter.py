@@ -19,19 +19,19 @@ from ..spec.options import Options
 from ..spec.problem import Tensors
 from .batched import BATCHED, result_shape
 from .gemm import FORMS, GEMM, sizes
-from .quantize import QUANTIZE
-from .shuffle import shuffle_data, shuffle_scales
+from .quantize import HIP_ROUNDING, QUANTIZE
 
 Tensor = torch.Tensor
 Config = Mapping[str, Any] | None
 _QUANT_K_MULTIPLE = 4  # that aiter's quantiser asks of K
-_ARCH_WITH_OWN_LAYOUT = "gfx1250"
+# bf16 holds either type exactly. W4A8's rounding gives back the first's values, but not the smallest of the second's.
+_FP8_FORMS = {torch.float8_e4m3fn: "a8wfp4", torch.float8_e4m3fnuz: "weight_only_a8wfp4"}
 
 
 def _operands(form: str, x: Tensor, x_scales: Tensor | None, w: Tensor, w_scales: Tensor) -> Tensors:
     tensors = {"x": x, "x_scales": x_scales, "w": w, "w_scales": w_scales}
     for name, (key, tensor) in zip(FORMS[form].names, tensors.items(), strict=True):
-        if key != "x_scales" or FORMS[form].packed_x:
+        if key != "x_scales" or FORMS[form].packed_x or FORMS[form].row_factors:
             checks.tensor(name, tensor)
     return tensors
 
@@ -41,10 +41,6 @@ def _first_rows(y: Tensor | None, shape: tuple[int, ...], axis: int) -> Tensor |
     if y is not None and y.dim() == len(shape) and y.shape[axis] > shape[axis]:
         return y.narrow(axis, 0, shape[axis]) if y.shape[axis + 1 :] == shape[axis + 1 :] else y
     return y
-
-
-def _unsupported(name: str, value: object, expected: str) -> ValueError:
-    return ValueError(f"{name} is {value!r}; expected {expected}")
 
 
 def _gemm(
@@ -167,6 +163,21 @@ def gemm_afp4wfp4_pre_quant(
     return gemm_a16wfp4(x, w, w_scales, True, dtype, y, config)
 
 
+def gemm_a8wfp4(
+    x: Tensor,
+    w: Tensor,
+    y: Tensor | None,
+    x_scales: Tensor,
+    w_scales: Tensor,
+    dtype: torch.dtype | None = torch.bfloat16,
+    config: Config = None,
+) -> Tensor:
+    """W4A8 of e4m3 x (M, K), each row times its float in `x_scales` (M, 1), and plain weights (N, K/2)."""
+    checks.tensor("x", x)
+    checks.dtype("x's dtype", x.dtype, tuple(_FP8_FORMS))
+    return _gemm(_FP8_FORMS[x.dtype], (x.bfloat16(), x_scales, w, w_scales), dtype, y, config)
+
+
 def gemm_a4w4(
     A: Tensor,
     B: Tensor,
@@ -187,7 +198,7 @@ def gemm_a4w4(
     `bias` broadcasts to (M, N), where M counts all of A's rows. The last three must keep their defaults.
     """
     if apreshuffle is not False and apreshuffle is not None and checks.flag("apreshuffle", apreshuffle):
-        raise _unsupported("apreshuffle", apreshuffle, "False, with A in the plain layout")
+        raise checks.unsupported("apreshuffle", apreshuffle, "False, with A in the plain layout")
     if global_A_scale is not None or global_B_scale is not None:
         name = "global_B_scale" if global_A_scale is None else "global_A_scale"
         raise ValueError(f"{name} is given; expected None, as it belongs to NVFP4, which is another format")
@@ -238,6 +249,18 @@ def batched_gemm_a16wfp4(
     return result if y is None else y
 
 
+def batched_gemm_afp4wfp4_pre_quant(
+    x: Tensor,
+    w: Tensor,
+    w_scales: Tensor,
+    dtype: torch.dtype | None = torch.bfloat16,
+    y: Tensor | None = None,
+    config: Config = None,
+) -> Tensor:
+    """W4A4: `batched_gemm_a16wfp4`, under the name that SGLang calls. A given `y` is overwritten."""
+    return batched_gemm_a16wfp4(x, w, w_scales, dtype, y, config)
+
+
 def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = False) -> tuple[Tensor, Tensor]:
     """`quantize`, under aiter's name. With `shuffle` the scales are written as `e8m0_shuffle` would return them.
 
@@ -256,35 +279,22 @@ def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = F
     return data[..., : k // 2].clone(memory_format=torch.contiguous_format), scales
 
 
-def shuffle_weight(
+def per_1x32_f4_quant_hip(
     x: Tensor,
-    layout: tuple[int, int] = (16, 16),
-    use_int4: bool = False,
-    is_guinterleave: bool = False,
-    gate_up: bool = False,
-    pad_k_to: int | None = 0,
-    arch: str | None = None,
-) -> Tensor:
-    """Shuffles MXFP4 data (..., N, K/2), keeping its shape and dtype. N must be a multiple of 16 and K of 64.
+    scale: None = None,
+    quant_dtype: torch.dtype = torch.float4_e2m1fn_x2,
+    shuffle: bool = False,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """`quantize` with the rounding "rceil", as `float4_e2m1fn_x2` data and `float8_e8m0fnu` scales.
 
-    Of aiter's options it takes the values that give this one layout. `gate_up` means nothing without interleaving.
+    `num_rows` and its factor only let aiter skip the last rows. Here every row is written.
     """
     checks.tensor("x", x)
-    checks.rank("x", x.shape, "(..., N, K/2)", 2)
-    only_layout = "for the one layout that the GEMM functions read"
-    if not isinstance(layout, tuple | list) or tuple(layout) != (16, 16):
-        raise _unsupported("layout", layout, f"(16, 16), {only_layout}")
-    for name, value in ("use_int4", use_int4), ("is_guinterleave", is_guinterleave):
-        if value is not None and checks.flag(name, value):
-            raise _unsupported(name, value, f"False, {only_layout}")
-    if pad_k_to is not None and (not isinstance(pad_k_to, int) or pad_k_to < 0 or x.shape[-1] % (pad_k_to or 1)):
-        raise _unsupported("pad_k_to", pad_k_to, f"0 or a divisor of K/2 = {x.shape[-1]}: pad x and its scales first")
-    if arch is not None and (not isinstance(arch, str) or arch.startswith(_ARCH_WITH_OWN_LAYOUT)):
-        raise _unsupported("arch", arch, f"None or a name other than {_ARCH_WITH_OWN_LAYOUT}, {only_layout}")
-    return shuffle_data("x", x)
-
-
-def e8m0_shuffle(scale: Tensor) -> Tensor:
-    """Shuffles scales (rows, K/32), padding the rows to a multiple of 256 and the columns to one of 8 with 127."""
-    checks.tensor("scale", scale)
-    return shuffle_scales("scale", scale)
+    checks.optional_tensor("num_rows", num_rows)
+    if scale is not None:
+        raise ValueError("scale is given; expected None, as the scales are found from x")
+    checks.dtype("quant_dtype", quant_dtype, (torch.float4_e2m1fn_x2,))
+    data, scales = QUANTIZE(Options(rounding=HIP_ROUNDING, shuffle=checks.flag("shuffle", shuffle)), {"x": x})
+    return data.view(quant_dtype), scales.view(torch.float8_e8m0fnu)

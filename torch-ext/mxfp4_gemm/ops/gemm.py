@@ -25,7 +25,8 @@ class Form(NamedTuple):
     """How one public function lays out and names its operands."""
 
     packed_x: bool = False  # the caller has quantised x
-    quantizes: bool = False  # the call does
+    quantize_to: Format | None = None  # the call does
+    row_factors: bool = False  # x's scales are a float for each row
     shuffled_w: bool = False
     shuffled_scales: bool = False
     by_group: bool = False  # shuffled tensors are viewed with one row for each group, not in their plain shapes
@@ -35,12 +36,14 @@ class Form(NamedTuple):
 _PRESHUFFLED = Form(shuffled_w=True, shuffled_scales=True, by_group=True)
 _A4W4 = Form(packed_x=True, shuffled_scales=True, names=("A", "A_scale", "B", "B_scale"))
 FORMS = {
-    "a16wfp4": Form(quantizes=True),
-    "a16wfp4_preshuffle": _PRESHUFFLED._replace(quantizes=True),
+    "a16wfp4": Form(quantize_to=Format.MXFP4),
+    "a16wfp4_preshuffle": _PRESHUFFLED._replace(quantize_to=Format.MXFP4),
     "weight_only_preshuffle": _PRESHUFFLED,
     "afp4wfp4": Form(packed_x=True),
     "afp4wfp4_preshuffle": _PRESHUFFLED._replace(packed_x=True, names=("x_fp4", "x_scales", "w_preshuf", "w_scales")),
     "afp4wfp4_preshuffled_weight_scales": _PRESHUFFLED._replace(packed_x=True),
+    "a8wfp4": Form(quantize_to=Format.FP8, row_factors=True),
+    "weight_only_a8wfp4": Form(row_factors=True),
     "a4w4": _A4W4,
     "a4w4_preshuffle": _A4W4._replace(shuffled_w=True),
 }
@@ -107,6 +110,12 @@ def _scales(form: Form, key: str, scales: Info, rows: int, k: int) -> Operand:
     return _shuffled(key, scales, per_group)
 
 
+def _row_factors(scales: Info, rows: int) -> Operand:
+    checks.dtype("x_scales's dtype", scales.dtype, checks.FLOATS)
+    checks.exact_shape("x_scales", scales, (rows, 1), ", a factor for each row of x")
+    return operand("x_scales", scales, column_stride=0)
+
+
 def _describe(
     options: Options,
     m: int,
@@ -123,12 +132,13 @@ def _describe(
     checks.dtype(f"{form.names[0]}'s dtype", x.dtype, checks.DATA if form.packed_x else checks.HALVES)
     checks.whole_blocks(form.names[0], x.shape, k)
     weights, weight_scales = _weights(form, w, n, k), _scales(form, "w_scales", w_scales, n, k)
-    if x_scales is None:
-        rows = problem.float_input(x, Format.MXFP4 if form.quantizes else None)
+    if x_scales is None or form.row_factors:
+        rows = problem.float_input(x, form.quantize_to)
     else:
         rows = Input(values=operand("x", x), scales=_scales(form, "x_scales", x_scales, count, k))
     result = problem.output("y", y, options.dtype, m, n)
     addend = result if options.accumulate else problem.broadcast_bias(bias, x, n)
+    factors = _row_factors(x_scales, count) if x_scales and form.row_factors else None
     return Problem(
         m=m,
         n=n,
@@ -136,7 +146,7 @@ def _describe(
         x=rows,
         w=weights,
         w_scales=weight_scales,
-        epilogue=Epilogue(y=result, bias=addend, alpha=options.alpha, beta=options.beta),
+        epilogue=Epilogue(y=result, bias=addend, alpha=options.alpha, beta=options.beta, row_factors=factors),
         hints=options.config,
         skip_reduce=options.skip_reduce,
     )

@@ -15,6 +15,7 @@ from ..spec.problem import Format, Input, Tensors, operand
 from ..spec.rows import Rows
 
 Tensor = torch.Tensor
+HIP_ROUNDING = "rceil"  # of aiter's HIP quantisers, which its layers of experts use too
 
 
 def quantize(x: Tensor, *, rounding: str = "even") -> Pair:
