@@ -2,7 +2,7 @@
 #   PYTHON=path   use this interpreter as it is, and install nothing
 #   PINNED=1      install the pinned torch and Triton even where `python3` has its own
 #   TRITON=3.9    run on that release of Triton, from a folder of its own in $(VENV)
-#   ARGS=...      options for the command that `test`, `memcheck`, `bench` or `tune` runs
+#   ARGS=...      options for the command that `test`, `memcheck`, `bench`, `tune` or `validate` runs
 
 VENV := .venv-make
 TRITON :=
@@ -57,7 +57,4 @@ tune:
 
 validate:
 	$(SETUP) test bench
-	$(PYTHON) -m pytest $(PARALLEL)
-	mkdir -p build
-	$(PYTHON) tools/tune.py --output build/tuning.json
-	MXFP4_GEMM_TUNING=build/tuning.json $(PYTHON) benchmarks/run.py
+	$(PYTHON) tools/validate.py $(PARALLEL) $(ARGS)

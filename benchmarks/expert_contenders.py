@@ -5,9 +5,11 @@ import functools
 import importlib.util
 import itertools
 import math
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +25,13 @@ from workload import Product
 _PEER_TOLERANCE, _FP8_TOLERANCE = 0.015, 0.08
 _STACKS = ("gate_up", "down")
 _LAID_OUT_BYTES = 2**26  # of a stack at a time, as the peers take many times that for it
-_FLASHINFER_MULTIPLE = 128  # of H and I
+_FLASHINFER_MULTIPLE, _AITER_MULTIPLE = 128, 256  # of H and I
+# `fused_moe`'s products: the type that x is multiplied in, and the tolerance. As MXFP4 it is 20% to 30% off.
+_FUSED_MOE_PRODUCTS = {
+    "bf16": (torch.bfloat16, _PEER_TOLERANCE),
+    "FP8": (torch.float8_e4m3fn, _FP8_TOLERANCE),
+    "W4A4": (torch.float4_e2m1fn_x2, 0.4),
+}
 _FLASHINFER_FP8_FACTOR = 64  # by which its documentation asks to multiply each expert's scale
 # In CUDA, of the gate `a` and up `b`, with the fast exponential and division that vLLM asks for.
 _HUMMING_GATE = f"""[](float gate, float up) {{
@@ -123,17 +131,18 @@ def _humming(input_config: dict[str, str], work: ExpertWorkload) -> Maker:
     return _in_turn(work, call, layers, lambda pair: [humming_twin(layer) for layer in pair])
 
 
-def _flashinfer_stack(work: ExpertWorkload, name: str) -> list[torch.Tensor]:
-    """Data, scales and bias, padded as vLLM pads them. All the rows of up come before the gate's."""
+def _padded_stack(work: ExpertWorkload, name: str, multiple: int, gate_first: bool) -> list[torch.Tensor]:
+    """Data, scales and bias, padded as vLLM pads them, with the gate's rows apart from up's."""
+    starts = (0, 1) if gate_first else (1, 0)
 
     def arranged(values: torch.Tensor, per_element: int, fill: int = 0) -> torch.Tensor:
-        halves = [values[:, 1::2], values[:, 0::2]] if name == "gate_up" else [values]
-        columns = -values.shape[2] % (_FLASHINFER_MULTIPLE // per_element)
-        padding = (0, columns, 0, -halves[0].shape[1] % _FLASHINFER_MULTIPLE)
+        halves = [values[:, start::2] for start in starts] if name == "gate_up" else [values]
+        columns = -values.shape[2] % (multiple // per_element)
+        padding = (0, columns, 0, -halves[0].shape[1] % multiple)
         return torch.cat([F.pad(half, padding, value=fill) for half in halves], 1)
 
     (data, scales), bias = work.arguments[name], work.arguments[f"{name}_bias"][..., None]
-    return [arranged(data, 2), arranged(scales, 32, int(scales.max())), arranged(bias, _FLASHINFER_MULTIPLE)[..., 0]]
+    return [arranged(data, 2), arranged(scales, 32, int(scales.max())), arranged(bias, multiple)[..., 0]]
 
 
 def _flashinfer(fp8: bool, work: ExpertWorkload) -> Maker:
@@ -142,7 +151,9 @@ def _flashinfer(fp8: bool, work: ExpertWorkload) -> Maker:
 
     operands: dict[str, Any] = {"quant_scales": []}
     for prefix, name in zip(("fc1", "fc2"), _STACKS, strict=True):
-        data, scales, operands[f"{prefix}_expert_biases"] = _flashinfer_stack(work, name)
+        data, scales, operands[f"{prefix}_expert_biases"] = _padded_stack(
+            work, name, _FLASHINFER_MULTIPLE, gate_first=False
+        )
         if fp8:
             prepare, count = fused_moe.preprocess_moe_weights_for_sm90_mixed_gemm_humming, _at_once(data)
             parts = map(prepare, data.split(count), scales.split(count))
@@ -171,11 +182,70 @@ def _flashinfer(fp8: bool, work: ExpertWorkload) -> Maker:
     return _in_turn(work, lambda twin, routing: layer(*routing, **twin)[0][:, : work.layer.hidden], operands)
 
 
-def ours(package: ModuleType) -> list[Contender]:
+def _fused_moe(names: Any, shuffles: Any, function: Call, x_dtype: torch.dtype, work: ExpertWorkload) -> Maker:
+    """As vLLM calls it for gpt-oss, with the enums of `names`. It is spared padding x."""
+    layer, interleaves = work.layer, x_dtype != torch.float4_e2m1fn_x2
+    operands: dict[str, Any] = {}
+    for index, name in enumerate(_STACKS, 1):
+        data, scales, bias = _padded_stack(work, name, _AITER_MULTIPLE, gate_first=True)
+        data, scales = data.view(torch.float4_e2m1fn_x2), scales.flatten(0, 1).view(torch.float8_e8m0fnu)
+        order = {"is_guinterleave": interleaves, "gate_up": name == "gate_up"}
+        operands[f"w{index}"] = shuffles.shuffle_weight(data, **order)
+        operands[f"w{index}_scale"] = shuffles.shuffle_scale(scales, layer.experts, **order)
+        operands[f"bias{index}"] = bias.float()
+    hidden_pad, intermediate_pad = -layer.hidden % _AITER_MULTIPLE, -layer.inner % _AITER_MULTIPLE
+    whole = functools.partial(
+        function,
+        F.pad(work.x, (0, hidden_pad)),
+        expert_mask=None if work.expert_map is None else F.pad(work.expert_map >= 0, (0, 1)).int(),
+        activation=names.ActivationType.Swiglu,
+        quant_type=names.QuantType.per_1x32,
+        hidden_pad=hidden_pad // 128 * 128,
+        intermediate_pad=intermediate_pad // 64 * 64,
+        swiglu_limit=GATE.limit,
+        gate_mode="interleave" if interleaves else "separated",
+    )
+
+    def call(twin: dict[str, Any], routing: Routing) -> torch.Tensor:
+        return whole(topk_weight=routing.weights, topk_ids=routing.ids, **twin)[:, : layer.hidden]
+
+    return _in_turn(work, call, operands)
+
+
+def _aiter(x_dtype: torch.dtype, work: ExpertWorkload) -> Maker:
+    """It quantises x from a count of tokens on. Moving those bounds makes it take each product at every count."""
+    aiter, moe, shuffles = map(importlib.import_module, ("aiter", "aiter.fused_moe", "aiter.ops.shuffle"))
+    bound = len(work.x) + 1 if x_dtype == torch.bfloat16 else 0
+
+    def function(*arguments: Any, **keywords: Any) -> torch.Tensor:
+        with (
+            mock.patch.dict(os.environ, AITER_BF16_FP8_MOE_BOUND=str(bound)),
+            mock.patch.object(moe, "_SWIGLU_MXFP4_BF16_BOUND", bound, create=True),
+        ):
+            return moe.fused_moe(*arguments, **keywords)
+
+    return _fused_moe(aiter, shuffles, function, x_dtype, work)
+
+
+def _our_fused_moe(package: ModuleType, x_dtype: torch.dtype, work: ExpertWorkload) -> Maker:
+    return _fused_moe(package, package, functools.partial(package.fused_moe, quant_dtype_a=x_dtype), x_dtype, work)
+
+
+def _on_rocm(label: str, setup: Callable[..., Maker]) -> list[Contender]:
+    """A `fused_moe` with each product. aiter's is listed even if it is not installed, which is then its failure."""
+    products = _FUSED_MOE_PRODUCTS.items() if torch.version.hip else ()
     return [
+        Contender(f"{label} {name}", functools.partial(setup, x_dtype), False, tolerance)
+        for name, (x_dtype, tolerance) in products
+    ]
+
+
+def ours(package: ModuleType) -> list[Contender]:
+    layers = [
         Contender(name, functools.partial(_layer, package, product), product, TOLERANCE[product])
         for name, product in PRODUCTS.items()
     ]
+    return layers + _on_rocm("fused_moe", functools.partial(_our_fused_moe, package))
 
 
 def others(layer: Layer) -> list[Contender]:
@@ -191,4 +261,4 @@ def others(layer: Layer) -> list[Contender]:
             flashinfer("FlashInfer bf16", functools.partial(_flashinfer, False), tolerance=_PEER_TOLERANCE),
             flashinfer("FlashInfer FP8", functools.partial(_flashinfer, True), tolerance=_FP8_TOLERANCE),
         ]
-    return found
+    return found + _on_rocm("aiter", _aiter)

@@ -42,7 +42,7 @@ def _share(rows: list[Row], name: str) -> str:
 
 
 def headline(suite: Suite) -> str:
-    _, *peers = suite["others"]
+    peers = [name for name in suite["others"][1:] if not name.endswith("W4A4")]  # which `by_peer` compares
     bands = [[row for row in suite["rows"] if low <= row["shape"][1] <= high] for low, high in _BANDS.values()]
     lines = []
     for name, label, rivals in (
