@@ -155,7 +155,7 @@ def test_a_quantised_head_that_the_model_ties(tmp_path):
     assert torch.equal(model.lm_head.weight, state["model.embed_tokens.weight"])
 
 
-FP8 = {f"{DOWN}.weight": torch.zeros(128, 128).to(torch.float8_e4m3fn), f"{DOWN}.weight_scale": torch.ones(())}
+FP8 = {f"{DOWN}.weight": torch.zeros(128, 128).to(torch.float8_e4m3fn), f"{DOWN}.weight_scale": None}
 INT8 = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 
 

@@ -7,10 +7,13 @@ writer, add its file to `_WRITERS`. `recipe.py` acts on what they find.
 import re
 from typing import Any
 
-from . import auto_round, compressed_tensors, gpt_oss, own, quark, torchao
+from . import auto_round, compressed_tensors, fp8, gpt_oss, mlx, modelopt, own, quark, torchao
 from .findings import UNQUANTISED, Finding, Remark, Scheme, calibrated, unquantised_cache
 
-_WRITERS = {each.METHOD: each for each in (auto_round, compressed_tensors, gpt_oss, own, quark, torchao)}
+_WRITERS = {
+    each.METHOD: each for each in (auto_round, compressed_tensors, fp8, gpt_oss, mlx, modelopt, own, quark, torchao)
+}
+_NAMELESS = mlx, modelopt  # their configs may have no `quant_method`
 # These go by an entry's name, under any writer. One that applies such an entry pops it from the config that it reads.
 _CHANGES_ARITHMETIC = re.compile("rotation|hadamard|spinquant|transform_|sparsity|smooth")
 _QUANTISES_CACHE = re.compile("kv_cache_(scheme|quant_config)|softmax_quant_spec|static_(kv|attention)_dtype")
@@ -23,7 +26,7 @@ def entries_of(config: Any) -> dict[str, Any]:
 
 def method_of(config: Any) -> Any:
     method = (entries := entries_of(config)).get("quant_method") or entries.get("packed_by")
-    return getattr(method, "value", method)
+    return getattr(method, "value", method) or next((w.METHOD for w in _NAMELESS if w.is_writer_of(entries)), None)
 
 
 def read(config: Any) -> list[Finding]:
@@ -39,4 +42,4 @@ def read(config: Any) -> list[Finding]:
     findings += [unquantised_cache(key) for key, value in entries.items() if value and _QUANTISES_CACHE.fullmatch(key)]
     # W4A8 finds each row's factor anew, which is at least as exact as a calibrated one.
     quantises = any(isinstance(finding, Scheme) and finding.inputs != UNQUANTISED for finding in findings)
-    return findings + [Remark(spare=calibrated("input"))] * quantises
+    return findings + [Remark(spare=calibrated("input"))] * (quantises or method not in _WRITERS)

@@ -12,6 +12,7 @@ from .findings import (
     Rotation,
     Scheme,
     listed,
+    odd_blocks,
     unquantised_cache,
     unquantised_values,
     w4a4,
@@ -63,6 +64,8 @@ def read(config: Config) -> Findings:
     for group in (config.get("config_groups") or {}).values():
         if isinstance(group, dict) and group.get("weights"):
             by_target |= dict.fromkeys(group.get("targets") or (), group)
+            for entry in "block_structure", "group_size":
+                yield from odd_blocks(entry, group["weights"].get(entry))
             if group.get("output_activations"):
                 yield unquantised_values("output_activations")
         elif isinstance(group, dict) and all(

@@ -66,5 +66,11 @@ def unquantised_values(entry: str) -> Remark:
     return Remark(omission=f"has {entry}, but those values stay unquantised here", spare=calibrated("(prob_)?output"))
 
 
+def odd_blocks(entry: str, sides: Any) -> Findings:
+    """An FP8 weight's blocks are told from its scales' shape, which works for powers of two."""
+    if any(side > 0 and side.bit_count() > 1 for side in ([sides] if isinstance(sides, int) else sides or ())):
+        yield Remark(defect=f"has the {entry} {sides}; expected powers of two")
+
+
 def listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, str | dict) else list(value or ())

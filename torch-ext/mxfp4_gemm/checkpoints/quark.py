@@ -14,6 +14,7 @@ from .findings import (
     Rotation,
     Scheme,
     listed,
+    odd_blocks,
     unquantised_cache,
     unquantised_values,
     w4a4,
@@ -51,6 +52,8 @@ def read(config: Config) -> Findings:
         if scheme.get("weight"):
             weights, x = _format(scheme["weight"]), scheme.get("input_tensors")
             yield Scheme(inputs=_format(x) if x else UNQUANTISED, target=by_glob(target), weights=weights)
+            for entry in ("block_size", "group_size") * isinstance(scheme["weight"], dict):
+                yield from odd_blocks(entry, scheme["weight"].get(entry))
         for key in filter(scheme.get, ("output_tensors", "bias")):
             # Quark quantises a cache as the outputs of the layers that fill it.
             is_cache = key != "bias" and re.search("[qkv]_proj|qkv", target)

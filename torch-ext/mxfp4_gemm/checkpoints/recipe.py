@@ -40,11 +40,15 @@ class Recipe:
             )
         if faults := said["defect"] + [f"{text}. {_WAY_OUT}" for text in said["omission"] if not chosen]:
             raise ValueError(f"{SUBJECT} {faults[0]}")
-        self._chosen = chosen
+        self._chosen, self.departs = chosen, False  # whether a layer has got another product than the config's
         self.notes = dict.fromkeys(f"{SUBJECT} {text}" for text in said["omission"] + said["caveat"])
 
     def rotations_of(self, names: Collection[str]) -> list[Rotation]:
         return [rule for rule in self._rotated.find(names) if not rule.ignore.find(names)]
+
+    def has_fp8_inputs(self, names: Collection[str]) -> bool:
+        """Whether the writer rounds the inputs of a layer that is not MXFP4 to FP8."""
+        return any(_SMALL_FLOATS.match(str(scheme.inputs)) for scheme in self._schemes.find(names)[:1])
 
     def product(self, name: str, parts: Iterable[Collection[str]]) -> Product:
         """For the MXFP4 layer `name`, from the names of each matrix that the checkpoint has for it."""
@@ -55,6 +59,7 @@ class Recipe:
         if self._chosen:
             differ = f"but the layers get {self._chosen}, so results will differ from its writer's"
             self.notes |= {f"{SUBJECT} asks for {other}, {differ}": None for other in wanted if other != self._chosen}
+            self.departs |= any(other != self._chosen for other in wanted)
             return self._chosen
         if self._schemes.entries and None in found:
             raise ValueError(f"{SUBJECT} has no entry for {name}, whose weights are MXFP4. {_WAY_OUT}")

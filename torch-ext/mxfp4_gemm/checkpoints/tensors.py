@@ -1,4 +1,4 @@
-"""Recognises MXFP4 weights among a checkpoint's tensors. The caller's own library opens the file."""
+"""Recognises the quantised weights among a checkpoint's tensors. The caller's own library opens the file."""
 
 import math
 from collections.abc import Mapping
@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.mxfp4 import BLOCK_BYTES, Pair
+from ..formats.mxfp4 import BLOCK, BLOCK_BYTES, Pair
 from ..formats.sizes import cdiv
+from ..ops.quantize import dequantize
 from ..spec import checks
+from .other_formats import FP8_DTYPES, Affine, Fp8
 
 Tensors = dict[str, Any]
 # The suffix of a weight's data, and those that its scales may have.
 _SUFFIXES = {
     "._weight_qdata": ("._weight_scale",),  # torchao
     ".weight_packed": (".weight_scale",),  # compressed-tensors
-    ".weight": (".weight_scale", ".weight_quantizer.scale", ".scale"),  # this package and Quark; Quark; DeepSeek-V4
+    # Most writers'; Quark's; DeepSeek-V4's; Ling's and most FP8 weights'; MLX's
+    ".weight": (".weight_scale", ".weight_quantizer.scale", ".scale", ".weight_scale_inv", ".scales"),
     "_blocks": ("_scales",),  # gpt-oss, and this package's experts
     "_proj_qdata": ("_proj_scale",),  # torchao's stacks, such as `experts._down_proj_qdata`
 }
@@ -31,20 +34,27 @@ _FOREIGN_SUFFIXES = {
     ".weight.absmax": "a bitsandbytes format",
     ".SCB": "a bitsandbytes format",
 }
+_MLX_WORD, _MLX_OFFSETS = torch.uint32, ".biases"
+_EXPECTED = "expected MXFP4, or beside it scaled FP8 or MLX's affine integers"
 _SWIZZLE_TILE = 128, 4  # scales, stored as 32 rows of 16
 
 
 class Packed(NamedTuple):
     """One MXFP4 weight of a checkpoint."""
 
-    data_key: str
-    scales_key: str
+    keys: tuple[str, ...]  # of its data and its scales
     data: torch.Tensor
     scales: torch.Tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.data.shape[:-1], 2 * self.data.shape[-1]
+
+    def floats(self, dtype: torch.dtype, device: torch.device | None = None) -> torch.Tensor:
+        return dequantize(self.data.to(device), self.scales.to(device), dtype)
+
+
+Quantized = Packed | Fp8 | Affine
 
 
 def join(*parts: str) -> str:
@@ -109,19 +119,46 @@ def _as_plain(data_key: str, scales_key: str, data: torch.Tensor, scales: torch.
     if data_key.endswith("_qdata") and scales.shape != expected:
         scales = _unswizzled(scales, expected)
     checks.plain_scales(f"beside {data_key} of shape {tuple(data.shape)}, {scales_key}", scales.shape, expected)
-    return Packed(data_key=data_key, scales_key=scales_key, data=data, scales=scales)
+    return Packed(keys=(data_key, scales_key), data=data, scales=scales)
 
 
-def _weight(tensors: Tensors, key: str, suffix: str) -> Packed | str | None:
-    """What a tensor holds: MXFP4, another quantised format, which is then named, or no quantised weight."""
+def _expandable(tensors: Tensors, key: str, scales_key: str, data: torch.Tensor) -> Fp8 | Affine | str | None:
+    """A weight that is FP8 or MLX's integers, or what is wrong with it."""
+    scales, offsets_key = tensors[scales_key], _with_suffix(key, ".weight", _MLX_OFFSETS) or ""
+    misfit = f"{scales_key} ({scales.dtype}, shape {tuple(scales.shape)}) does not fit {key}"
+    if tensors[key].dtype == _MLX_WORD and scales.dtype in checks.FLOATS:
+        if offsets_key not in tensors:
+            return f"{key} has no offsets; expected {offsets_key} too. Is a shard missing?"
+        is_grouped = scales.shape[:-1] == data.shape[:-1] and scales.numel() and data.shape[-1] % scales.shape[-1] == 0
+        if not is_grouped or scales.shape != tensors[offsets_key].shape:
+            return f"{misfit} and {offsets_key}; expected a scale and an offset for each group of each row"
+        return Affine(keys=(key, scales_key, offsets_key), data=data, scales=scales, offsets=tensors[offsets_key])
+    if tensors[key].dtype == _MLX_WORD and data.shape == (*scales.shape[:-1], BLOCK * scales.shape[-1]):
+        data = data.view(torch.float8_e4m3fn)
+    if data.dtype in FP8_DTYPES:
+        expected = "one scale for all, for each row, or for each block whose sides are powers of two"
+        found = Fp8.of((key, scales_key), data, scales)
+        return found or f"{misfit}, which is FP8 of shape {tuple(data.shape)}; expected {expected}"
+    return None
+
+
+def _weight(tensors: Tensors, key: str, suffix: str) -> Quantized | str | None:
+    """What a tensor holds: a weight that can be run, one that can't, with the reason, or no quantised weight."""
     data, scale_keys = tensors[key], [_with_suffix(key, suffix, other) or "" for other in _SUFFIXES[suffix]]
     present = [other for other in scale_keys if other in tensors]
+    if data.dtype == _MLX_WORD and data.dim() > 1:
+        data = data.contiguous().view(torch.uint8)
     if (data.dtype.itemsize > 1 or data.dtype == torch.bool) and (data.is_floating_point() or not present):
         return None
     flat = data.flatten(-2) if suffix == "_blocks" and data.dim() > 2 else data
     signs = (label for other, label in _FOREIGN_SUFFIXES.items() if _with_suffix(key, suffix, other) in tensors)
-    if looks := _other_format(flat, tensors[present[0]] if present else None) or next(signs, None):
-        return f"{key} ({data.dtype}, shape {tuple(data.shape)}) looks like {looks}; expected MXFP4"
+    sign = next(signs, None)
+    if suffix == ".weight" and len(present) == 1 and not sign:
+        if other := _expandable(tensors, key, present[0], data):
+            return other
+    if looks := _other_format(flat, tensors[present[0]] if present else None) or sign:
+        lack = "" if present else f", and has no scales beside it, such as {scale_keys[0]}"
+        return f"{key} ({tensors[key].dtype}, shape {tuple(tensors[key].shape)}) looks like {looks}{lack}; {_EXPECTED}"
     if not present:
         raise ValueError(f"{key} has no scales; expected {' or '.join(scale_keys)} too. Is a shard missing?")
     if len(present) > 1:
@@ -131,16 +168,16 @@ def _weight(tensors: Tensors, key: str, suffix: str) -> Packed | str | None:
     return _as_plain(key, present[0], flat, tensors[present[0]])
 
 
-def scan(tensors: Tensors) -> tuple[dict[str, Packed], list[str]]:
-    """The MXFP4 weights by name, and a message for each in another format. Raises where one is damaged."""
-    weights, foreign = dict[str, Packed](), []
+def scan(tensors: Tensors) -> tuple[dict[str, Quantized], list[str]]:
+    """The quantised weights by name, and a message for each that can't be run. Raises for damaged MXFP4."""
+    weights, foreign = dict[str, Quantized](), []
     for key, suffix in ((key, suffix) for key in tensors for suffix in _SUFFIXES if f".{key}".endswith(suffix)):
         stem = f".{key}".removesuffix(suffix)
         name = (f"{stem}_proj".replace("._", ".") if suffix == "_proj_qdata" else stem)[1:]
         if isinstance(found := _weight(tensors, key, suffix), str):
             foreign.append(found)
         elif found and weights.setdefault(name, found) is not found:
-            raise ValueError(f"state_dict has both {weights[name].data_key} and {key}; expected one")
+            raise ValueError(f"state_dict has both {weights[name].keys[0]} and {key}; expected one")
     for key in (key for key, tensor in tensors.items() if tensor.dtype in checks.SCALES):
         partners = [each for new, olds in _SUFFIXES.items() for old in olds if (each := _with_suffix(key, old, new))]
         if partners and not any(partner in tensors for partner in partners):
@@ -151,11 +188,12 @@ def scan(tensors: Tensors) -> tuple[dict[str, Packed], list[str]]:
 def read_weights(state_dict: Mapping[str, Any]) -> dict[str, Pair]:
     """The MXFP4 weights of a checkpoint: {module name: (data, scales)}, as uint8 in the plain layout.
 
-    They are views, but for scales that torchao has swizzled. It knows the names that this package, Quark,
-    compressed-tensors, auto-round, torchao, gpt-oss and DeepSeek-V4 write. Floats and other formats (NVFP4, FP8, INT4)
-    are left out. An MXFP4 weight with no scales or a wrong shape is a ValueError.
+    They are views, but for scales that torchao has swizzled. It knows the names that this package, Quark, ModelOpt,
+    compressed-tensors, auto-round, torchao, MLX, gpt-oss, DeepSeek-V4, MiMo-V2 and Ling write. Floats and other formats
+    (NVFP4, FP8, INT4) are left out. An MXFP4 weight with no scales or a wrong shape is a ValueError.
     """
-    return {name: (weight.data, weight.scales) for name, weight in scan(tensors_of(state_dict))[0].items()}
+    weights = scan(tensors_of(state_dict))[0]
+    return {name: (weight.data, weight.scales) for name, weight in weights.items() if isinstance(weight, Packed)}
 
 
 def from_gguf_blocks(blocks: torch.Tensor) -> Pair:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..checkpoints import compressed_tensors, own
+from ..checkpoints.other_formats import FP8_DTYPES
 from ..checkpoints.rotations import hadamard
 from ..checkpoints.tensors import Tensors
 from ..formats.mxfp4 import BLOCK
@@ -46,6 +47,8 @@ def obstacles(model: Any, layers: dict[str, Any], names: Any) -> Iterator[str]:
         for key, tensor in model._unused_tensors.items()
     ):
         yield "the model came with tensors that only their writer's config accounts for"
+    for name in (name for name, parameter in model.named_parameters() if parameter.dtype in FP8_DTYPES):
+        yield f"{name} is FP8"
     for name, layer in layers.items():
         yield from names.obstacles(name, layer, matrices_of(layer))
         if layer.input_rounding != "even":

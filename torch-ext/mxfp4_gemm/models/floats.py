@@ -12,6 +12,7 @@ from ..checkpoints.tensors import Tensors, join
 from ..runtime import compat
 from ..spec import checks
 from .replace import Layer
+from .sources import Source
 
 _LISTED = 5  # keys that a message spells out
 _QUANTISED_ERROR = 0.3  # relative; MXFP4 gives about 0.12, and an unrelated tensor at least 1
@@ -34,7 +35,8 @@ def float_state(model: nn.Module, replaced: list[Layer]) -> Tensors:
     return {key: value for key, value in model.state_dict(keep_vars=True).items() if key not in held}
 
 
-def _agree(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+def _agree(like: torch.Tensor, values: tuple[Any, Any], tolerance: float) -> bool:
+    first, second = (value.floats(like) if isinstance(value, Source) else value for value in values)
     if tolerance and first.shape == second.shape:
         return bool(torch.dist(first.float(), second.to(first.device).float()) <= tolerance * first.float().norm())
     return torch.equal(first, second.to(first))
@@ -52,7 +54,7 @@ def complete(model: nn.Module, state: Tensors, given: Tensors, expanded: Collect
     for key in sorted(given, key=expanded.__contains__):
         first = firsts.setdefault(ties[key], key)
         tolerance = _QUANTISED_ERROR if key in expanded and first not in expanded else 0
-        if first != key and not _agree(given[first], given[key], tolerance):
+        if first != key and not _agree(state[key], (given[first], given[key]), tolerance):
             raise ValueError(f"{first} and {key} differ in state_dict; expected one tensor, as the model ties them")
     values = {key: given[firsts[tie]] for key, tie in ties.items() if tie in firsts}
     if missing := [key for key in state if key not in values]:
@@ -63,8 +65,8 @@ def complete(model: nn.Module, state: Tensors, given: Tensors, expanded: Collect
     for key, value in values.items():
         if isinstance(target := state[key], torch.Tensor):
             checks.exact_shape(key, value, tuple(target.shape), ", as in the model")
-            wide = value.is_floating_point() and value.dtype.itemsize > 1
-            if value.dtype != target.dtype and target.is_floating_point() and not wide:
+            wide = isinstance(value, Source) or (value.is_floating_point() and value.dtype.itemsize > 1)
+            if not wide and value.dtype != target.dtype and target.is_floating_point():
                 raise ValueError(f"{key} is {value.dtype}, so it looks quantised; expected {target.dtype} or MXFP4")
     return values
 

@@ -1,116 +1,146 @@
 """Matches a checkpoint's weights, rotations and products to a model's layers. It changes neither."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.other_formats import Affine, Fp8
 from ..checkpoints.recipe import Recipe
-from ..checkpoints.rotations import StoredRotations, rotate
+from ..checkpoints.rotations import StoredRotations
 from ..checkpoints.targets import LINEAR, PACKED
-from ..checkpoints.tensors import Packed, Tensors, join
+from ..checkpoints.tensors import Packed, Quantized, Tensors, join
 from ..nn.packed import PackedModule, Product
-from ..ops.quantize import dequantize
 from ..spec import checks
-from . import record
+from . import floats, record
 from .replace import Layer
+from .sources import Source
 
-# For each stack, the ways to store one expert's share of it.
+FP8_SCALES = "weight_scale_inv"  # transformers' FP8 layers have this beside their weight
+# For each matrix, the parts that it may be stored in.
 _PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("fc1", "fc3"), ("gate_up_proj",)),
-    "up_proj": (("up_proj",), ("w3",), ("fc3",)),
+    "up_proj": (("up_proj",), ("w3",), ("fc3",), ("fc1",)),
     "down_proj": (("down_proj",), ("w2",), ("fc2",)),
+    "weight": (("gate_proj", "up_proj"),),
 }
 
 
-def float_dtype(like: Tensor) -> torch.dtype:
-    return like.dtype if like.dtype in checks.FLOATS else torch.float32
-
-
-class Source(NamedTuple):
-    """One of a layer's weights. Experts come stacked, or one by one."""
-
-    pieces: dict[str, Any]  # `Packed` or floats, (..., N, K), by their keys
-    parts: int  # of each expert, whose pieces follow each other. 0 where one piece is the whole
-    interleaved: bool  # the parts' rows alternate
-    rotation: Tensor | None
-
-    def join(self, tensors: Iterable[Tensor], device: torch.device | None = None) -> Tensor:
-        """A new tensor from one for each piece, such as its data or its bias."""
-        whole = torch.stack([each.detach().to(device) for each in tensors]).unflatten(0, (-1, self.parts or 1))
-        return (whole.transpose(1, 2) if self.interleaved else whole).flatten(1, 2) if self.parts else whole[0, 0]
+def _by_float_keys(given: Tensors, weights: Mapping[str, Quantized], float_keys: set[str]) -> Tensors:
+    """The checkpoint, with each quantised weight as one entry."""
+    parts = {key for weight in weights.values() for key in weight.keys}
+    entries = {key: value for key, value in given.items() if key not in parts}
+    for name, weight in weights.items():
+        if entries.setdefault(key := name if name in float_keys else join(name, "weight"), weight) is not weight:
+            raise ValueError(f"state_dict has both {key} and {weight.keys[0]}; expected one")
+    return entries
 
 
 class Matching:
-    """Gives each layer its tensors, out of `left`, which has each MXFP4 weight under the key that floats would have.
+    """What a checkpoint's tensors, with the quantised `weights` among them, are to a model with these `layers`.
 
-    `packed` are the layers to pack, and `expanded` says why each other MXFP4 weight is floats in `left`.
+    `packed` are the layers to pack. `values` has a tensor or a `Source` for each key of `state`, which is the rest of
+    the model's. `expanded` names those that come from quantised weights, and says why if they are MXFP4.
     """
 
-    def __init__(self, model: nn.Module, left: Tensors, stored_keys: dict[str, str], recipe: Recipe) -> None:
-        self.left, self._stored_keys, self._recipe, self._roots = left, stored_keys, recipe, record.roots(model)
-        self.rotations = StoredRotations(recipe, dict(left))
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: list[Layer],
+        given: Tensors,
+        weights: Mapping[str, Quantized],
+        stored_keys: dict[str, str],
+        recipe: Recipe,
+    ) -> None:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        matrices = {join(name, matrix) for layer in layers for name in layer.names for matrix in layer.matrices}
+        self._left = _by_float_keys(given, weights, {*matrices, *parameters})
+        self._stored_keys, self._recipe, self._roots = stored_keys, recipe, record.roots(model)
+        self._rotations = StoredRotations(recipe, dict(self._left))
         self.packed: list[tuple[Layer, list[Source], Product]] = []
-        self.expanded: dict[str, str] = {}
+        self.expanded: dict[str, str | None] = {}
+        for layer in layers:
+            self._add(layer)
+        self._rotations.check_all_used()
+        for key, parameter in parameters.items():
+            if isinstance(self._left.get(key), Quantized):
+                size = tuple(parameter.shape)
+                self._expand(key, Source(pieces={key: self._take(key, size)}, size=size), "it is not a linear layer")
+        self.state = floats.float_state(model, [layer for layer, _, _ in self.packed])
+        rest = {key: value for key, value in self._left.items() if key not in self._rotations.taken}
+        self.values = floats.complete(model, self.state, rest, self.expanded)
 
     def _names(self, layer: Layer, key: str, piece: Any) -> list[str]:
         """All that a config may call a piece by."""
-        name, key = key.removesuffix(".weight"), piece.data_key if isinstance(piece, Packed) else key
+        name, key = key.removesuffix(".weight"), piece.keys[0] if isinstance(piece, Quantized) else key
         names = [name, self._stored_keys[key].removesuffix(key.removeprefix(name)), *layer.names]
         kinds = [LINEAR, type(layer.module).__name__] + [PACKED] * isinstance(piece, Packed)
         return [*names, *(each.removeprefix(f"{root}.") for root in self._roots if root for each in names), *kinds]
 
     def _take(self, key: str, shape: tuple[int, ...]) -> Any:
-        if key not in self.left:
+        if key not in self._left:
             raise ValueError(f"state_dict lacks {key}. Is a shard missing?")
-        checks.exact_shape(
-            getattr(self.left[key], "data_key", key), self.left[key], shape, " elements, as in the model"
-        )
-        return self.left.pop(key)
+        piece = self._left.pop(key)
+        piece = piece.with_columns(shape[-1]) if isinstance(piece, Affine) else piece
+        name = piece.keys[0] if isinstance(piece, Quantized) else key
+        checks.exact_shape(name, piece, shape, " elements, as in the model")
+        return piece
 
-    def _one_by_one(self, layer: Layer, name: str, matrix: str) -> list[str]:
-        """The keys of each expert's parts, if the checkpoint has any. Older llm-compressor wraps their list."""
-        ways = ((stem, parts) for stem in (name, f"{name}.experts") for parts in _PARTS.get(matrix, ()))
-        experts = range(layer.shape(matrix)[0])
-        keys = ([f"{stem}.{expert}.{part}.weight" for expert in experts for part in parts] for stem, parts in ways)
-        return next((each for each in keys if any(key in self.left for key in each)), [])
+    def _in_parts(self, name: str, matrix: str, whole: Source) -> Source:
+        """`whole`, with the pieces that the checkpoint has of it, if any. Older llm-compressor wraps experts' list."""
+        experts = range(whole.size[0] if len(whole.size) > 2 else 0)
+        by_expert = ([f"{stem}.{expert}" for expert in experts] for stem in (name, f"{name}.experts"))
+        for stems in *by_expert, [name]:
+            for parts in _PARTS.get(matrix, ()):
+                keys = [f"{stem}.{part}.weight" for stem in stems for part in parts]
+                if any(key in self._left for key in keys):
+                    source = whole._replace(parts=len(parts), by_expert=stems != [name])
+                    return source._replace(pieces={key: self._take(key, source.piece_shape) for key in keys})
+        return whole
 
     def _source(self, layer: Layer, name: str, matrix: str) -> Source:
         whole, shape = join(name, matrix), layer.shape(matrix)
-        keys = [] if whole in self.left else self._one_by_one(layer, name, matrix)
-        if parts := len(keys) and len(keys) // shape[0]:
-            pieces = {key: self._take(key, (shape[1] // parts, shape[2])) for key in keys}
-        elif layer.transposed and isinstance(self.left.get(whole), Tensor):
-            pieces = {whole: self._take(whole, (*shape[:-2], shape[-1], shape[-2])).mT}
+        source = Source(pieces={}, size=shape, interleaved=layer.interleaved, transposed=layer.transposed)
+        if whole not in self._left:
+            source = self._in_parts(name, matrix, source)
+        elif layer.transposed and isinstance(self._left[whole], Tensor):
+            source = source._replace(pieces={whole: self._take(whole, source.shape).mT})
         else:
-            pieces = {whole: self._take(whole, shape)} if whole in self.left else {}
+            source = source._replace(pieces={whole: self._take(whole, shape)})
+        pieces = source.pieces
         stems = [key.removesuffix(".weight") for key in pieces]
         found = [
-            self.rotations.of(stem, self._names(layer, *item), shape[-1])
+            self._rotations.of(stem, self._names(layer, *item), shape[-1])
             for stem, item in zip(stems, pieces.items(), strict=True)
         ]
         for stem, each in zip(stems, found, strict=True):
             if each is not found[0] and (each is None or found[0] is None or not torch.equal(each, found[0])):
                 raise ValueError(f"{stem} and {stems[0]} have different rotations; expected one")
-        source = Source(pieces=pieces, parts=parts, interleaved=layer.interleaved, rotation=next(iter(found), None))
-        if layer.is_stack and any(f"{stem}.bias" in self.left for stem in stems):
-            biases = (self._take(f"{stem}.bias", (shape[1] // parts,) if parts else shape[:2]) for stem in stems)
-            self.left[f"{whole}_bias"] = source.join(biases)
-        return source
+        if stems != [name] and any(f"{stem}.bias" in self._left for stem in stems):
+            biases = (self._take(f"{stem}.bias", source.piece_shape[:-1]) for stem in stems)
+            self._left[f"{whole}_bias" if layer.is_stack else join(name, "bias")] = source.join(biases)
+        return source._replace(rotation=next(iter(found), None))
 
-    def _keep_float(self, layer: Layer, name: str, matrix: str, source: Source) -> None:
-        """A rotation R goes into the weights, as (x R) W.T is x (W R.T).T."""
-        dtype, pieces = float_dtype(getattr(layer.module, matrix)), source.pieces.values()
-        if any(isinstance(piece, Packed) for piece in pieces):
-            self.expanded[join(name, matrix)] = layer.obstacle or "only some of its weights are MXFP4"
-        floats = [dequantize(each.data, each.scales, dtype) if isinstance(each, Packed) else each for each in pieces]
-        values = source.join(floats) if source.parts else floats[0]
-        if source.rotation is not None:
-            values = rotate(values, source.rotation.T).to(dtype)
-        self.left[join(name, matrix)] = values.mT if layer.transposed else values
+    def _expand(self, key: str, source: Source, why: str) -> None:
+        """The floats are made only when the model has room for them, one weight at a time."""
+        kinds = {type(piece) for piece in source.pieces.values() if isinstance(piece, Quantized)}
+        if kinds:
+            self.expanded[key] = why if Packed in kinds else None
+        self._left[key] = source
 
-    def add(self, layer: Layer) -> None:
+    def _keep_unpacked(self, layer: Layer, name: str, matrix: str, source: Source) -> None:
+        key, scales = join(name, matrix), getattr(layer.module, FP8_SCALES, None)
+        piece = source.pieces.get(key) if source.rotation is None else None
+        if isinstance(piece, Tensor):
+            self._left[key] = piece.mT if layer.transposed else piece
+        elif isinstance(piece, Fp8) and scales is not None:
+            stored = piece.scales.to(scales.dtype)
+            self._left |= {key: piece.data, join(name, FP8_SCALES): stored if scales.dim() else stored.squeeze()}
+        else:
+            self._expand(key, source, layer.obstacle or "only some of its weights are MXFP4")
+
+    def _add(self, layer: Layer) -> None:
         """A module that has several names may have its weights under any of them."""
         every = {(name, matrix): self._source(layer, name, matrix) for matrix in layer.matrices for name in layer.names}
         found = {place: source for place, source in every.items() if source.pieces}
@@ -124,4 +154,4 @@ class Matching:
             raise ValueError(f"state_dict lacks MXFP4 weights for {layer.names[0]}, which the model has quantised")
         else:
             for place, source in found.items():
-                self._keep_float(layer, *place, source)
+                self._keep_unpacked(layer, *place, source)

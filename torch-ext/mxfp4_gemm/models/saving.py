@@ -1,6 +1,7 @@
 """`save_pretrained` for a transformers model that holds packed layers."""
 
 import copy
+import json
 import os
 import warnings
 from contextlib import ExitStack
@@ -22,15 +23,48 @@ def _to_host(module: nn.Module, state: Tensors, prefix: str, metadata: Any) -> N
     state.update({key: value.cpu() for key, value in state.items() if key.startswith(prefix)})
 
 
-def _contents(model: Any, state: Tensors | None, published: bool) -> tuple[Tensors, Any]:
-    """The tensors to write, and their `quantization_config`."""
-    layers, own = record.packed_layers(model), getattr(model.config, "quantization_config", None)
+def _state(model: Any, state: Tensors | None) -> Tensors:
     if wrapped := next((name for name, _ in model.named_modules() if name.endswith(".base_layer")), None):
         raise ValueError(f"{wrapped} is inside an adapter; expected the model that peft returned, or that one unloaded")
     with ExitStack() as hooks:
-        for layer in layers.values():
+        for layer in record.packed_layers(model).values():
             hooks.enter_context(layer.register_state_dict_post_hook(_to_host))
-        state = dict(model.state_dict() if state is None else state)
+        return dict(model.state_dict() if state is None else state)
+
+
+def _as_it_came(model: Any, state: Tensors) -> tuple[Tensors, dict[str, Any]] | None:
+    """The tensors and the config's files, for a checkpoint that only its own format holds whole."""
+    save = getattr(getattr(model, "hf_quantizer", None), "as_it_came", None)
+    try:
+        found = save and save(model, state)
+    except ValueError as error:
+        reason = f"as {error}. Weights that were expanded are saved as floats"
+        warnings.warn(f"this save is not in the format of the model's checkpoint, {reason}", stacklevel=3)
+        return None
+    if not found:
+        return None
+    tensors, files, notes = found
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return model._unused_tensors | tensors, files
+
+
+def _writing(config: Any, files: dict[str, Any]) -> Any:
+    """A copy of `config` that saves these files in place of its own."""
+
+    def save_pretrained(folder: str, **options: Any) -> None:
+        config.save_pretrained(folder, **options)  # with any code of its own
+        for name, contents in files.items():
+            Path(folder, name).write_text(json.dumps(contents, indent=2) + "\n")
+
+    twin = copy.copy(config)
+    twin.save_pretrained = save_pretrained
+    return twin
+
+
+def _contents(model: Any, state: Tensors, published: bool) -> tuple[Tensors, Any]:
+    """The tensors to write, and their `quantization_config`."""
+    layers, own = record.packed_layers(model), getattr(model.config, "quantization_config", None)
     config = own if own and method_of(own) == quark.METHOD else record.describe(model.config, layers)
     find_names = getattr(getattr(model, "hf_quantizer", None), "checkpoint_names", None)
     if published and find_names and method_of(config) != gpt_oss.METHOD:
@@ -89,10 +123,13 @@ class PackedModel:
         writes_layers = record.packed_layers(self) and not getattr(self, "_hf_peft_config_loaded", False)
         if not (writes_layers and self.should_save_on_this_rank(is_main_process)):
             return save(self, save_directory, is_main_process, state_dict, **options)
-        state, config = _contents(self, state_dict, options.pop("save_original_format", True))
+        state, published = _state(self, state_dict), options.pop("save_original_format", True)
         twin = copy.copy(self)
         twin.config, twin.hf_quantizer = copy.deepcopy(self.config), None
         _forget_quantization(twin.config)
-        twin.config.quantization_config = config
+        if published and (found := _as_it_came(self, state)):
+            state, twin.config = found[0], _writing(twin.config, found[1])
+        else:
+            state, twin.config.quantization_config = _contents(self, state, published)
         with replacing(folder, options.get("variant")) as new:
             save(twin, new, state_dict=state, save_original_format=False, **{"repo_id": folder.name} | options)

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from ..checkpoints import mlx
 from ..models.convert import quantize_model
+from ..nn.packed import Product
 
-_CONFIG_KEYS = "quantization_config", "compression_config"
+CONFIG_KEYS = "quantization_config", "compression_config"
 _FOR_FLOATS = "rounding", "skip", "rotation"
 
 
@@ -46,6 +48,10 @@ class Choices:
             "quantize_input": False if float_model and self.quantize_input is None else self.quantize_input
         }
 
+    def product(self) -> Product | None:
+        """For every layer, or None to follow the checkpoint's config."""
+        return None if self.quantize_input is None else Product.checked(self.quantize_input, self.input_rounding)
+
     def made_for_floats(self) -> list[str]:
         """The choices that are not the default, and that only a float checkpoint can follow."""
         return [name for name in _FOR_FLOATS if getattr(self, name) != getattr(Choices(), name)]
@@ -53,7 +59,9 @@ class Choices:
     def taking(self, config: Any) -> "Choices":
         """A copy, with what the checkpoint's writer says. That leaves `config`, or transformers would act on it."""
         choices = copy.copy(self)
-        stated = [vars(part).pop(key, None) for part in _configs_of(config) for key in _CONFIG_KEYS]
+        stated = [vars(part).pop(key, None) for part in _configs_of(config) for key in CONFIG_KEYS]
+        if isinstance(second := getattr(config, mlx.SECOND_KEY, None), dict) and mlx.is_writer_of(second):
+            stated.append(vars(config).pop(mlx.SECOND_KEY))
         choices.stated = next(filter(None, stated), self.stated)
         return choices
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -28,7 +29,8 @@ class Transformers:
         self.has_accelerate = transformers.utils.is_accelerate_available
         self.progress_bar = transformers.logging.tqdm
         self.shows_progress = transformers.logging.is_progress_bar_enabled
-        self.read_file = modeling.load_state_dict
+        self.read_file, self.fetch_file = modeling.load_state_dict, transformers.utils.cached_file
+        self._integrations = transformers.integrations.__name__
         self._untied = modeling.remove_tied_weights_from_state_dict
         self._conversions = modeling.get_model_conversion_mapping
         self._prefix_change, self._renaming = loading.PrefixChange, loading.WeightRenaming
@@ -68,6 +70,26 @@ class Transformers:
     def is_converted(self, key: str, conversions: list[Any]) -> bool:
         """Whether one of them does more than rename this tensor."""
         return any(each.rename_source_key(key)[1] for each in self._by_kind(conversions)[1])
+
+
+def fp8_modules(library: Transformers) -> SimpleNamespace:
+    """Raises unless their kernels load, which come from the hub."""
+    module = sys.modules[sys.modules[library._integrations].FP8Linear.__module__]
+    module.load_finegrained_fp8_kernel()
+    return SimpleNamespace(
+        linear=module.FP8Linear, grouped=module.FP8GroupedLinear, settle=module._disable_deepgemm_on_multi_device
+    )
+
+
+def fetch_if_there(library: Transformers, name: Any, file: str, hub: dict[str, Any]) -> None:
+    """Downloads a file of a model's repository, to lie beside its shards."""
+    causes = "gated_repo", "missing_entries", "connection_errors"
+    library.fetch_file(name, file, **hub, **{f"_raise_exceptions_for_{cause}": False for cause in causes})
+
+
+def pass_over(model: Any, pattern: str) -> None:
+    """From now on the model has no use for these keys."""
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}
 
 
 def register_quantizer(transformers: Any, method: str, quantizer: type) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from . import compat
+from ..checkpoints import method_of, modelopt
+from . import compat, mimo
 from .choices import Choices
 from .diffusion import open_model
 from .quantizer import quantizer_for
@@ -37,6 +38,15 @@ def _one_device(device_map: Any) -> str | None:
     return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device_map == "cuda" else str(torch.device(device_map))
 
 
+def _config(library: compat.Transformers, name: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """With the arguments that are not its entries."""
+    stored, rest = library.config_class.get_config_dict(name, **kwargs)
+    if not mimo.is_published(stored):
+        return library.auto_config.from_pretrained(name, return_unused_kwargs=True, **kwargs)
+    kind = type(library.auto_config.for_model(mimo.MODEL_TYPE))
+    return kind.from_dict(mimo.translated(stored), return_unused_kwargs=True, **rest)
+
+
 def load(
     library: compat.Transformers,
     auto_class: Any,
@@ -46,13 +56,15 @@ def load(
 ) -> Any:
     """`auto_class.from_pretrained(name, **kwargs)`, by the quantiser that is registered for these `choices`."""
     config = kwargs.pop("config", None) or name
+    hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
     if not isinstance(config, library.config_class):
-        hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
         own = {key: kwargs.pop(key) for key in _MODEL_OPTIONS if key in kwargs}
-        config, unused = library.auto_config.from_pretrained(config, return_unused_kwargs=True, **kwargs)
+        config, unused = _config(library, config, kwargs)
         kwargs = {key: value for key, value in unused.items() if key in kwargs} | hub | own
     # An Auto class may pass on only a part of the config.
     choices = choices.taking(config := copy.deepcopy(config))
+    if not choices.stated or method_of(choices.stated) == modelopt.METHOD:
+        compat.fetch_if_there(library, name, modelopt.FILE, hub)
     # transformers asks for accelerate with any device_map of the caller's, but uses it only for several devices.
     if not library.has_accelerate() and (device := _one_device(kwargs.get("device_map"))):
         choices.device, kwargs["device_map"] = device, None

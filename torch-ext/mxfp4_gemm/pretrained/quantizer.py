@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from ..checkpoints import method_of, mlx, modelopt
 from ..checkpoints.own import METHOD
 from ..checkpoints.tensors import read_weights
 from ..models.saving import PackedModel
-from . import compat, files
+from . import compat, files, origin
 from .names import Names
 from .opening import Opening
 from .quantizing import Quantizing
@@ -38,6 +39,7 @@ class Quantizer:
     quantization_config: Any  # the `Choices`
     is_trainable = is_compileable = True
     _job: Any = None  # while the model loads
+    _origin: origin.Origin | None = None
     _loading: Any = None  # the model and its checkpoint's tensors, until their names are known
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
@@ -58,8 +60,10 @@ class Quantizer:
             tensors = files.read(library, checkpoint_files or ())
             # Version 1.0 saved no config.
             self.pre_quantized = bool(read_weights(tensors))
+        self._files = files.configs_beside(checkpoint_files or ())
+        choices.stated = choices.stated or self._files.get(modelopt.FILE)
         if choices.stated and not self.pre_quantized:
-            method = dict(choices.stated).get("quant_method")
+            method = method_of(choices.stated)
             raise ValueError(
                 f"{model.name_or_path} was quantised by {method!r}, but holds no MXFP4 weight; expected an MXFP4 "
                 "checkpoint or a float one"
@@ -81,6 +85,7 @@ class Quantizer:
             (model, tensors), self._loading = self._loading, None
             kept, dropped = unused(self.library, model, tensors, conversions)
             self._unused, self._passed_over = {key: tensors.pop(key) for key in kept}, {*(kept | dropped).values()}
+            self._has_dropped = bool(dropped)
             for key in dropped:
                 del tensors[key]
             if isinstance(self._job, Opening):
@@ -125,10 +130,15 @@ class Quantizer:
             job.finish(missing, unexpected)
         except ValueError as error:
             message = re.sub(r"\bstate_dict", "the checkpoint", str(error))
+            if method_of(self.quantization_config.stated or {}) == mlx.METHOD and mlx.MISFIT.search(message):
+                message += f". {mlx.REARRANGED}"
             raise ValueError(f"in {model.name_or_path}: {message}") from None
         # They stay in their mapped files, as such a head may be larger than the host's memory.
         model._unused_tensors, self._unused = model._unused_tensors | self._unused, {}
         self._record = model.config.quantization_config
+        # Under another head, the checkpoint's config would be untrue.
+        if isinstance(job, Opening) and not (drawn or resized or self._has_dropped):
+            self._origin = job.origin(self._files)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         model.config.quantization_config = self._record
@@ -143,6 +153,10 @@ class Quantizer:
         if not isinstance(model, PackedModel):
             raise TypeError("this model is from an older pickle: call mxfp4_gemm.quantize_model(model, skip='*') first")
         return None, {}
+
+    def as_it_came(self, model: Any, state: dict[str, Any]) -> Any:
+        """`origin.contents`, or None for a checkpoint that a usual format holds."""
+        return self._origin and origin.contents(self.library, model, self._origin, self.quantization_config, state)
 
     def checkpoint_names(self, model: Any) -> Names:
         return Names(self.library, model, self._transposed)
