@@ -1,6 +1,7 @@
-"""Measures the memory that `mxfp4_transformers.from_pretrained` allocates on a CPU, and its time.
+"""Measures the memory that `mxfp4_transformers.from_pretrained` allocates on a CPU, and its CPU time.
 
-Each load runs under torch's profiler, which sees every tensor that is allocated or freed. Mapped files are not counted.
+One load runs under torch's profiler, which sees every tensor that is allocated or freed, and another is timed. Mapped
+files are not counted, and a float tensor that needs no cast stays in its file.
 """
 
 import argparse
@@ -27,20 +28,33 @@ build.write_source_ops()
 import mxfp4_transformers  # noqa: E402
 
 _MB = 1e6
+_EXPERTS = dict(hidden_size=512, moe_intermediate_size=256, num_experts=64, num_attention_heads=8, vocab_size=4096)
+_EXPERT_LAYERS = 5
 
 
-def measure(name: str | Path) -> tuple[Any, float, float]:
-    """The model, the most bytes that were allocated at once, and the seconds."""
-    start = time.perf_counter()
+def allocated(name: str | Path) -> tuple[Any, float, float]:
+    """The model, the most bytes that were allocated at once, and those that stay."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model = mxfp4_transformers.from_pretrained(name)
-        seconds = time.perf_counter() - start
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
     # The profiler reports a mapping as an allocation of the file's size.
     mapped = {path.stat().st_size for path in Path(cached_file(name, "config.json")).parent.iterdir()}
     sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    changes = (size for size in sizes if abs(size) not in mapped)
-    return model, max(itertools.accumulate(changes)), seconds
+    totals = list(itertools.accumulate(size for size in sizes if abs(size) not in mapped))
+    return model, max(totals), totals[-1]
+
+
+def cpu_seconds(name: str | Path) -> float:
+    start = time.process_time()
+    mxfp4_transformers.from_pretrained(name)
+    return time.process_time() - start
+
+
+def with_experts(factor: int, folder: Path) -> Path:
+    """A Qwen3-MoE with random weights, whose depth grows with `factor`. Each of an expert's matrices has its key."""
+    config = AutoConfig.for_model("qwen3_moe", num_hidden_layers=factor * _EXPERT_LAYERS, **_EXPERTS)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="1GB")
+    return folder
 
 
 def widened(name: str, factor: int, folder: Path) -> Path:
@@ -60,6 +74,10 @@ def float_model(name: str | Path) -> Any:
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
 
 
+def blocks(model: Any) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
 def parameters(name: str | Path) -> int:
     return int(float_model(name).num_parameters())
 
@@ -68,17 +86,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a float checkpoint")
     parser.add_argument("--times", type=int, default=1, help="measure a random model that is this many times larger")
+    parser.add_argument("--experts", action="store_true", help="measure a random mixture of experts instead")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # waiting threads would add to the CPU time
     with tempfile.TemporaryDirectory() as scratch:
         name = arguments.model
-        if arguments.times > 1:
+        if arguments.experts:
+            name = with_experts(arguments.times, Path(scratch, "float"))
+        elif arguments.times > 1:
             name = widened(name, arguments.times, Path(scratch, "float"))
-        largest = max(parameter.nbytes for parameter in float_model(name).parameters())
-        print(f"{parameters(name):,} parameters; the largest float tensor has {largest / _MB:.1f} MB")
+        layer = max(sum(each.nbytes for each in block.parameters()) for block in blocks(float_model(name)))
+        print(f"{parameters(name):,} parameters; a float layer has {layer / _MB:.1f} MB")
         for label, source in ("float", name), ("MXFP4", Path(scratch, "packed")):
-            model, peak, seconds = measure(source)
+            model, peak, kept = allocated(source)
             size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-            print(f"From {label}: peak {peak / _MB:.1f} MB, packed model {size / _MB:.1f} MB, {seconds:.1f} s")
+            print(
+                f"From {label}: peak {peak / _MB:.1f} MB, packed model {size / _MB:.1f} MB, of which "
+                f"{kept / _MB:.1f} MB are allocated; {cpu_seconds(source):.1f} s"
+            )
             if label == "float":
                 model.save_pretrained(Path(scratch, "packed"))
 

@@ -110,6 +110,15 @@ class Reader(nn.Module):
         return self.project(x)
 
 
+class DeepReader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.ModuleDict({"inner": nn.Linear(32, 8)})
+
+    def forward(self, x):
+        return x.to(self.block.inner.weight.dtype)
+
+
 def asking_for_fp32(attribute, entry):
     model = nn.ModuleDict({"indexer": nn.ModuleDict({"proj": nn.Linear(32, 8)})})
     setattr(model, attribute, [entry, "ine"])
@@ -131,6 +140,7 @@ def tied(tie):
         (lambda: Doubled(32, 8), "odd .* forward of its own"),
         (lambda: nn.MultiheadAttention(32, 2), "odd.out_proj .* reads its weight"),
         (Reader, "odd.inner .* reads its weight"),
+        (DeepReader, "odd.block.inner .* reads its weight"),
         (lambda: asking_for_fp32("_keep_in_fp32_modules", "indexer.proj"), "odd.indexer.proj .* full precision"),
         (lambda: asking_for_fp32("_keep_in_fp32_modules", "indexer"), "odd.indexer.proj .* full precision"),
         (lambda: asking_for_fp32("_keep_in_fp32_modules_strict", "proj.weight"), "odd.indexer.proj .* full precision"),

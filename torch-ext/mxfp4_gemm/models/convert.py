@@ -1,6 +1,8 @@
 """Quantises a model's layers in place."""
 
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -10,7 +12,7 @@ from ..formats.mxfp4 import ROUNDING_CARRY, Pair
 from ..nn.packed import PackedModule, Product
 from ..ops.quantize import quantize
 from ..spec import checks
-from .replace import Layer, Model, find_layers, finish, pack_layer, replace_layer
+from .replace import OTHER_EXPERTS, Layer, Model, find_layers, finish, other_experts, pack_layer, replace_layer
 from .skipping import skipped
 
 _COPIED_AT_ONCE = 1 << 22  # weights
@@ -28,6 +30,23 @@ def _quantize(weight: torch.Tensor, rotation: torch.Tensor | None, rounding: str
 
 def _takes_rotation(layer: Layer, side: int) -> bool:
     return not layer.is_stack and layer.shape("weight")[-1] % side == 0
+
+
+def quantize_matrix(
+    layer: Layer, weight: torch.Tensor, rounding: str, rotation: int | None
+) -> tuple[Pair, torch.Tensor | None]:
+    """One of a layer's float weights, as the layer holds them. With the rotation that went into it."""
+    turn = hadamard(rotation) if rotation and _takes_rotation(layer, rotation) else None
+    return _quantize(weight.detach().mT if layer.transposed else weight.detach(), turn, rounding), turn
+
+
+def _warn(notes: dict[str, str]) -> None:
+    """Once for a layer and its like in the model's other blocks."""
+    alike = defaultdict(list)
+    for name, note in notes.items():
+        alike[re.sub(r"\.\d+\.", "..", name), note].append(name)
+    for (_, note), (first, *others) in alike.items():
+        warnings.warn(f"{first} is {note}" + f". So are {len(others)} more like it" * bool(others), stacklevel=3)
 
 
 def quantize_model(
@@ -56,12 +75,14 @@ def quantize_model(
     kept = skipped(model, layers, skip)
     done = [layer for layer in layers if layer.module not in kept and isinstance(layer.module, PackedModule)]
     layers = [layer for layer in layers if layer.module not in kept and not isinstance(layer.module, PackedModule)]
+    notes = dict.fromkeys(other_experts(model, kept), f"left unquantised: {OTHER_EXPERTS}")
     for layer in layers:
         if layer.obstacle:
-            warnings.warn(f"{layer.names[0]} is left unquantised: {layer.obstacle}", stacklevel=2)
+            notes[layer.names[0]] = f"left unquantised: {layer.obstacle}"
         elif rotation and not _takes_rotation(layer, rotation):
             reason = f"only a linear layer whose K is a multiple of {rotation} takes one"
-            warnings.warn(f"{layer.names[0]} is quantised without a rotation: {reason}", stacklevel=2)
+            notes[layer.names[0]] = f"quantised without a rotation: {reason}"
+    _warn(notes)
     changed = bool(layers := [layer for layer in layers if not layer.obstacle])
     other_product = quantize_input and any(layer.module._product != product for layer in done)
     if done and not changed and (other_product or rounding != "even" or rotation):
@@ -71,7 +92,7 @@ def quantize_model(
         )
     while layers:
         layer = layers.pop(0)  # so that each float weight is freed as soon as it is replaced
-        turn = hadamard(rotation) if rotation and _takes_rotation(layer, rotation) else None
-        pairs = [_quantize(layer.float_weight(matrix), turn, rounding) for matrix in layer.matrices]
-        replace_layer(model, layer, pack_layer(layer, pairs, product, [turn] * len(pairs)))
+        quantized = [quantize_matrix(layer, getattr(layer.module, name), rounding, rotation) for name in layer.matrices]
+        pairs, turns = zip(*quantized, strict=True)
+        replace_layer(model, layer, pack_layer(layer, pairs, product, turns))
     return finish(model, changed=changed, loaded=False)

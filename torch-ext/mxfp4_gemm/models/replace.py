@@ -30,6 +30,8 @@ _HARMLESS_READS = re.compile(
 _KEPT_IN_FP32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _PLAIN_SUBCLASS = "FalconLinear"  # its forward spells out nn.Linear's
 _TRANSPOSED = ("Conv1D", "GptOssExperts", llama4.EXPERTS)  # where they don't say so
+_EXPERTS = re.compile("Experts|ExpertGLU")  # in the names of classes
+OTHER_EXPERTS = "these experts don't use transformers' experts interface"
 
 
 class Layer(NamedTuple):
@@ -51,15 +53,11 @@ class Layer(NamedTuple):
             return *(key for slot in self.module._slots for key in (slot.data, slot.scales)), *self.module._rotations
         return self.matrices
 
-    def float_weight(self, matrix: str) -> torch.Tensor:
-        """A view as (..., N, K)."""
-        weight = getattr(self.module, matrix).detach()
-        return weight.mT if self.transposed else weight
-
     def shape(self, matrix: str) -> tuple[int, ...]:
         if isinstance(self.module, PackedModule):
             return tuple(self.module._weight(self.module._slots[self.matrices.index(matrix)]).shape)
-        return tuple(self.float_weight(matrix).shape)
+        weight = getattr(self.module, matrix).detach()
+        return tuple((weight.mT if self.transposed else weight).shape)
 
 
 def _layer(module: nn.Module, names: list[str]) -> Layer:
@@ -83,13 +81,13 @@ def _memory(tensor: torch.Tensor) -> tuple[torch.device, int] | int:
 
 
 def _weights_read(kind: type[nn.Module]) -> set[str]:
-    """Each `child` in a `child.weight` that is in the code of a class's forward, or of a method that it calls."""
+    """Each `path` in a `self.path.weight` that is in the code of a class's forward, or of a method that it calls."""
     forward = getattr(inspect.unwrap(kind.forward), "__code__", None)
     methods = (inspect.getattr_static(kind, name, None) for name in ("forward", *getattr(forward, "co_names", ())))
     steps = (step for each in methods if inspect.isfunction(each) for step in dis.Bytecode(inspect.unwrap(each)))
     code = "".join(f".{step.argval}" if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else " " for step in steps)
-    children = re.findall(r"\.(\w+)\.weight\b(?!\.device)", code)
-    return {child for child in children if not _HARMLESS_READS.fullmatch(f"{kind.__name__}.{child}")}
+    paths = re.findall(r"\.([\w.]+?)\.weight\b(?!\.device)", code)
+    return {path for path in paths if not _HARMLESS_READS.fullmatch(f"{kind.__name__}.{path}")}
 
 
 def _obstacle(layer: Layer, holders: dict[Any, int], read: set[nn.Module], in_fp32: set[str]) -> str | None:
@@ -97,14 +95,14 @@ def _obstacle(layer: Layer, holders: dict[Any, int], read: set[nn.Module], in_fp
     if isinstance(module, PackedModule):
         return None
     if layer.is_stack and not hasattr(module, "is_concatenated") and type(module).__name__ != llama4.EXPERTS:
-        return "these experts don't use transformers' experts interface"
+        return OTHER_EXPERTS
     subclassed = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
     if "forward" in vars(module) or (subclassed and type(module).__name__ != _PLAIN_SUBCLASS):
         return "it has a forward of its own"
     if any(f".{entry}." in f".{name}.weight." for entry in in_fp32 for name in layer.names):
         return "the model asks to keep it in full precision"
     if module in read:
-        return "its parent reads its weight directly"
+        return "a module above it reads its weight directly"
     for matrix in layer.matrices:
         weight = compat.own_tensors(module).get(matrix)
         if type(weight) is not nn.Parameter:
@@ -138,9 +136,28 @@ def find_layers(model: nn.Module) -> list[Layer]:
     holders = Counter(map(_memory, tensors))
     layers = [layer for layer in map(_layer, names, names.values()) if layer.matrices]
     reads = {kind: _weights_read(kind) for kind in set(map(type, names))}
-    read = {child for parent in names for name, child in parent.named_children() if name in reads[type(parent)]}
+    read = {
+        module
+        for parent in names
+        if (paths := reads[type(parent)])
+        for path, module in parent.named_modules(remove_duplicate=False)
+        if path in paths
+    }
     in_fp32 = {entry for module in names for key in _KEPT_IN_FP32 for entry in getattr(module, key, None) or ()}
     return [layer._replace(obstacle=_obstacle(layer, holders, read, in_fp32)) for layer in layers]
+
+
+def other_experts(model: nn.Module, skipped: set[nn.Module]) -> list[str]:
+    """The modules that hold experts' weights in a form of their own, as DBRX's and JetMoE's do."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if _EXPERTS.search(type(module).__name__)
+        and module not in skipped
+        and not _layer(module, []).matrices
+        and not isinstance(module, PackedModule)
+        and any(each.dim() > 1 for each in module.parameters(recurse=False))
+    ]
 
 
 def pack_layer(

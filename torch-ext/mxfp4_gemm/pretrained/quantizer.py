@@ -10,6 +10,7 @@ import torch
 from ..checkpoints import method_of, mlx, modelopt
 from ..checkpoints.own import METHOD
 from ..checkpoints.tensors import read_weights
+from ..models import record
 from ..models.saving import PackedModel
 from . import compat, files, origin
 from .names import Names
@@ -56,6 +57,8 @@ class Quantizer:
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         choices, library = self.quantization_config, self.library
         _check_not_distributed(model.config)
+        for config in record.configs(model)[1:]:  # a module's own copy would keep the choices as its format
+            vars(config).pop("quantization_config", None)
         with torch.device("cpu"):
             tensors = files.read(library, checkpoint_files or ())
             # Version 1.0 saved no config.

@@ -1,13 +1,15 @@
-"""Quantises a float checkpoint while transformers loads it: each layer as soon as its weights have come."""
+"""Quantises a float checkpoint while transformers loads it: each weight as soon as it has come."""
 
 import copy
-import warnings
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..models.convert import quantize_model
+from ..models.convert import quantize_matrix, quantize_model
+from ..models.replace import find_layers, pack_layer, replace_layer
+from ..nn.packed import Product
 from . import compat
 from .choices import Choices
 
@@ -25,37 +27,34 @@ class Quantizing:
         if not hasattr(twin.config, "quantization_config"):
             raise ValueError(f"no layer of {model.name_or_path} is left to quantise; skip is {choices.skip!r}")
         self._record = twin.config.quantization_config
-        self._places = defaultdict(list)
-        for name, module in model.named_modules(remove_duplicate=False):
-            self._places[id(module)].append(name)
+        self._layers = {
+            f"{name}.{matrix}": layer
+            for layer in find_layers(model)
+            for name in layer.names
+            for matrix in layer.matrices
+        }
+        self._quantized: dict[nn.Module, dict[str, Any]] = defaultdict(dict)  # of layers that wait for another weight
         self.waiting = {key for key, _ in model.named_parameters() if not isinstance(kept.get(key), nn.Parameter)}
 
-    def _pack(self, name: str) -> None:
-        module = self._model.get_submodule(name)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            packed = quantize_model(nn.Sequential(module), **self._options | {"skip": ()})[0]
-        for place in self._places[id(module)]:
-            self._model.set_submodule(place, packed)
-        compat.leave_uninitialised(self._model, name)
+    def _take(self, key: str, weight: torch.Tensor) -> None:
+        layer, options = self._layers[key], self._options
+        done = self._quantized[layer.module]
+        done[key.rpartition(".")[2]] = quantize_matrix(layer, weight, options["rounding"], options["rotation"])
+        if len(done) == len(layer.matrices):
+            pairs, turns = zip(*map(self._quantized.pop(layer.module).get, layer.matrices), strict=True)
+            product = Product.checked(options["quantize_input"], options["input_rounding"])
+            replace_layer(self._model, layer, pack_layer(layer, pairs, product, turns))
+            compat.leave_uninitialised(self._model, layer.names[0])
 
     def convert(self, tensors: dict[str, Any], missing_keys: Any = None, **options: Any) -> dict[str, Any]:
         """Takes the weights that are to be packed, and leaves any others to transformers."""
         for key in self.waiting & tensors.keys():
             value = tensors[key][0] if isinstance(tensors[key], list) else tensors[key]
-            name, _, matrix = key.rpartition(".")
-            module = self._model.get_submodule(name)
             self.waiting.remove(key)
-            if value.shape == getattr(module, matrix).shape:  # or else transformers reports it
+            if value.shape == self._model.get_parameter(key).shape:  # or else transformers reports it
                 del tensors[key]
                 missing_keys.discard(key)
-                setattr(module, matrix, nn.Parameter(value, requires_grad=False))
-                if not any(
-                    f"{name}.{other}" in missing_keys
-                    for other, each in module.named_parameters()
-                    if each.dim() == value.dim()
-                ):
-                    self._pack(name)
+                self._take(key, value)
         return tensors
 
     def finish(self, missing: list[str], unexpected: list[str]) -> None:
