@@ -117,3 +117,17 @@ ROUTINGS = [
     ([40, 10, 50, 20, 60], [40, 40, 50, 50, 60]),
     ([-(2**31), 30, 2**31 - 1, 5, 71], [0, 30, 70, 70, 70]),
 ]
+
+
+def check_input_gradient(put, m, n, k, dtype, nan_scale=False):
+    """`put` takes tensors to the backend."""
+    x, data, scales = operands(m, n, k, dtype)
+    scales -= 4
+    data[7, :16], scales[7, 0] = 0, 136  # a block of zeros, whose scale the tiled layout stores as the NaN scale
+    if nan_scale:
+        scales[n - 1, 1] = 255
+    incoming, leaf = torch.randn(m, n, generator=torch.Generator().manual_seed(0)).to(dtype), put(x).requires_grad_()
+    y, weights = mxfp4_gemm.matmul(leaf, mxfp4_gemm.prepare_weight(*put(data, scales))), oracle.dequantize(data, scales)
+    for _ in range(2):  # the second call repeats the first's launches
+        (found,) = torch.autograd.grad(y, leaf, put(incoming), retain_graph=True)
+        oracle.assert_close(found, incoming.double() @ weights, incoming.double().abs() @ weights.abs())

@@ -108,7 +108,7 @@ def test_a_kernel_that_gets_one_row_of_a_tall_tile_wrong_is_caught(backend, valu
 
 def test_wrong_experts_and_a_kernel_that_fails_are_caught(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("mxfp4_gemm.ops.moe._gate", lambda options: Gate("gelu", 1.0, 0.0, None))
+        patch.setattr("mxfp4_gemm.spec.options.Options.gate", Gate("gelu"))
         routine.forget()
         with pytest.raises(RuntimeError, match="weight-only experts with 3 tokens is off by"):
             mx.self_check("cpu")

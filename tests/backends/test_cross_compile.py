@@ -21,6 +21,7 @@ import offline
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import hopper, tuning
 from mxfp4_gemm.backends.hopper.heuristic import TILES
+from mxfp4_gemm.ops.backward import input_gradient
 from mxfp4_gemm.runtime import launch
 
 SMALL_SHAPES = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
@@ -119,6 +120,20 @@ def test_experts_with_few_rows_compile_without_hazards_or_spills(tokens, dtype):
     assert [compiled.name for compiled in products] == ["few_tokens_kernel" if tokens == 8 else "hopper_kernel"] * 2
     for instructions in map(hopper_sass.disassemble, products):
         assert not hopper_sass.hazards(instructions) and not [line for line in instructions if line.startswith("LDL")]
+
+
+@pytest.mark.parametrize("rows, experts", [(2048, ()), (40, (4,))])
+def test_an_inputs_gradient_runs_on_hoppers_loop(rows, experts):
+    def call():
+        weight = mxfp4_gemm.prepare_weight(*(part.expand(*experts, -1, -1) for part in calls.ones(1, 1088, 2048)[1:]))
+        offsets = torch.zeros(experts, dtype=torch.int32) if experts else None
+        product = {"w": weight._data, "w_scales": weight._scales, "offsets": offsets}
+        input_gradient(weight._kind, torch.zeros(rows, 1088).bfloat16(), torch.bfloat16, torch.bfloat16, product)
+
+    *_, (_, compiled) = offline.compile_call(H100, call)
+    instructions = hopper_sass.disassemble(compiled)
+    assert any(line.startswith("LDSM.16.MT") for line in instructions) and hopper_sass.overlaps(instructions)
+    assert not hopper_sass.hazards(instructions) and not [line for line in instructions if line.startswith("LDL")]
 
 
 def test_a_long_w4a8_sum_is_put_aside_without_slowing_the_loop():

@@ -121,6 +121,7 @@ def test_odd_strides_leading_dimensions_and_out(backend, place):
     [
         (torch.bfloat16, GPT_OSS),
         (torch.float16, {"activation": "gelu"}),
+        (torch.bfloat16, {"activation": "gelu_tanh", "inner": 1056}),
         (torch.bfloat16, KIMI),
         (torch.bfloat16, STEP),
         (torch.bfloat16, NEMOTRON),
@@ -133,6 +134,23 @@ def test_gradients(backend, dtype, choices):
     module, (x, ids, weights) = mx.Experts(**arguments).to(backend.device), routed(arguments, 40, 3, dtype, among=8)
     weights[ids == 7] = torch.nan
     layers.assert_gradients(module, module, arguments, x, ids, weights, expert_map=torch.tensor([4, -1, 0, 1, 3, 3]))
+
+
+def test_odd_gradients_under_a_skewed_routing(backend):
+    """The n-th expert is picked in proportion to 1/n, so last tiles have many heights."""
+    arguments, generator = layer(experts=16, hidden=1056, inner=96), torch.Generator().manual_seed(0)
+    x, _, weights = routed(arguments, 500, 4)
+    ids = torch.multinomial(1 / torch.arange(1.0, 17), 2000, replacement=True, generator=generator).view(500, 4)
+    module = mx.Experts(**arguments).to(backend.device)
+    layers.assert_gradients(module, module, arguments, x, ids, weights)
+
+
+@pytest.mark.parametrize("tokens, top_k", [(0, 2), (4, 0)])
+def test_no_picks_give_gradients_of_zero(backend, tokens, top_k):
+    module, (x, ids, weights) = mx.Experts(**layer()).to(backend.device), backend.put(*routed(layer(), tokens, top_k))
+    leaves = x.requires_grad_(), weights.requires_grad_(), *module.parameters()
+    for leaf, found in zip(leaves, torch.autograd.grad(module(x, ids, weights).sum(), leaves), strict=True):
+        assert found.shape == leaf.shape and not found.any()
 
 
 def test_it_compiles_whole_with_dynamic_tokens(backend):

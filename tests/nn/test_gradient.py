@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import calls
 import mxfp4_gemm as mx
 import oracle
 from model_kit import K, M, N, loaded_linear, random_weight
+from mxfp4_gemm.backends import cpu
 from mxfp4_gemm.ops import backward
 
 
@@ -65,12 +67,34 @@ def test_weights_beyond_fp16s_range():
     oracle.assert_close(x.grad, *expected_gradients(x, data, scales, None, incoming)[0])
 
 
+@pytest.mark.parametrize("layout", ["plain", "shuffled"], indirect=True)
 def test_from_each_layout_in_chunks(layout, monkeypatch):
-    monkeypatch.setattr(backward, "_CHUNK", 96 * N)
+    monkeypatch.setattr(cpu, "_CHUNK", 96)
     data, scales = random_weight(N, K)
-    weight, incoming = mx.prepare_weight(data, scales), torch.randn(M, N).bfloat16()
-    gradient = mx._ops.ops.matmul_input_gradient(incoming, weight._data, weight._scales, list(weight._kind))
-    oracle.assert_close(gradient, *expected_gradients(torch.empty(M, K), data, scales, None, incoming)[0])
+    x, incoming = torch.randn(M, K).bfloat16().requires_grad_(), torch.randn(M, N).bfloat16()
+    weight = mx.prepare_weight(data, scales)
+    oracle.assert_close(
+        backward.input_gradient(
+            weight._kind, incoming, x.dtype, x.dtype, {"w": weight._data, "w_scales": weight._scales}
+        ),
+        *expected_gradients(x, data, scales, None, incoming)[0],
+    )
+
+
+@pytest.mark.parametrize(
+    "m, n, k, dtype, nan_scale",
+    [
+        (3, 131, 352, torch.bfloat16, False),
+        (40, 1000, 160, torch.float16, False),
+        (90, 2056, 96, torch.bfloat16, True),
+        (300, 200, 1184, torch.bfloat16, False),
+        (2100, 1344, 2080, torch.bfloat16, False),
+    ],
+)
+def test_odd_shapes_of_the_inputs_gradient(backend, monkeypatch, m, n, k, dtype, nan_scale):
+    if backend.name != "cpu":
+        monkeypatch.setattr("mxfp4_gemm.backends.transposed._PANEL_BYTES", 2 << 20)
+    calls.check_input_gradient(backend.put, m, n, k, dtype, nan_scale)
 
 
 @pytest.mark.parametrize("shape", [(0, K), (K,)])

@@ -32,13 +32,13 @@ WRITING = {
     "batched_gemm": ({"y": Y[None]} | BATCH, X.dtype, [], False, "True"),
     "gemm": ({"y": Y} | PACKED | {"bias": BIAS}, "afp4wfp4", X.dtype, [], False, False, 1.0, 1.0),
     "grouped_matmul": ({"out": Y} | EXPERTS, *PRODUCT),
+    "input_gradient": ({"out": X, "gradient": Y, "weight": W, "the weight's scales": S}, None, KIND, X.dtype),
     "matmul": ({"out": Y} | PREPARED, *PRODUCT),
     "splitk_reduce": ({"out": Y} | PARTIALS, None, X.dtype),
 }
 OPS = {
     "dequantize": ({"data": W, "scales": S}, X.dtype),
     "e8m0_shuffle": ({"scales": S},),
-    "matmul_input_gradient": ({"gradient": Y, "weight": W, "the weight's scales": S}, KIND),
     "quantize": ({"x": X}, "even", False),
     "shuffle_weight": ({"data": W},),
     "tripwire": ({"source": Y}, False),
@@ -57,7 +57,7 @@ def test_each_op_has_one_schema_and_is_listed():
     prefix = add_op_namespace_prefix("")
     names = {name.removeprefix(prefix) for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
     # The tests of `Experts` and of `fused_moe` have the others.
-    others = {"experts", "shuffled_experts", "grouped_matmul_input_gradient"}
+    others = {"experts", "shuffled_experts", "gate_gradient"}
     assert {name.removesuffix("_out") for name in names - OPS.keys()} == others
     for name in names & {f"{name}_out" for name in names}:
         returning, writing = (getattr(ops, each).default._schema for each in (name.removesuffix("_out"), name))

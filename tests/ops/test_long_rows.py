@@ -8,7 +8,6 @@ import mxfp4_gemm as mx
 import oracle
 from backend_fixtures import Backend, poisoned_allocations
 from mxfp4_gemm.backends import cpu
-from mxfp4_gemm.ops import backward
 
 CPU = Backend("cpu", torch.device("cpu"))
 K = 2 * 768 + 320  # the last part ends inside a run of shuffled scales
@@ -52,8 +51,7 @@ def test_a_batch_invariant_row_keeps_its_bits():
     assert all(torch.equal(alone, y[-1:]) for y in others)
 
 
-def test_the_gradient(monkeypatch):
-    monkeypatch.setattr(backward, "_CHUNK", 768 * 8)
+def test_the_gradient():
     (x, data, scales), incoming = calls.operands(37, 8, K), torch.randn(37, 8).bfloat16()
     mx.matmul(x.requires_grad_(), mx.prepare_weight(data, scales)).backward(incoming)
     weights = oracle.dequantize(data, scales)

@@ -10,10 +10,11 @@ import torch
 from . import backends
 from .formats import fp8, mxfp4
 from .formats.mxfp4 import Pair
+from .formats.prepared import WeightKind
 from .models.warmup import compile_together
 from .nn.experts import Experts
 from .ops.aiter import gemm_a16wfp4, gemm_a16wfp4_preshuffle
-from .ops.backward import input_gradient
+from .ops.backward import GATE_GRADIENT, input_gradient
 from .ops.matmul import grouped_matmul, matmul
 from .ops.quantize import dequantize, quantize
 from .ops.shuffle import preshuffle
@@ -125,8 +126,26 @@ def _grouped_cases(device: torch.device, generator: torch.Generator) -> Iterator
     run = functools.partial(grouped_matmul, x.to(device), weight, offsets)
     yield Case("grouped_matmul", run, (x.double() @ matrices.mT)[owners, range(m)])
     saved = {"w": data, "w_scales": scales, "offsets": offsets}
-    run = functools.partial(input_gradient, Options(kind=kind), gradient.to(device), x.dtype, saved)
+    run = functools.partial(input_gradient, kind, gradient.to(device), x.dtype, x.dtype, saved)
     yield Case("grouped_matmul's gradient", run, (gradient.double() @ matrices)[owners, range(m)])
+
+
+def _gradient_cases(device: torch.device, generator: torch.Generator, weight: Pair) -> Iterator[Case]:
+    gradient, prepared = _draw(generator, _ROWS[-1], _N), prepare_weight(*_moved(weight, device)).parts()
+    plain = *_moved(weight, device), WeightKind(n=_N, k=_K)
+    for name, (data, scales, kind), m in (("prepared", prepared, _ROWS[-1]), *(("plain", plain, m) for m in _ROWS)):
+        saved = {"w": data, "w_scales": scales}
+        run = functools.partial(input_gradient, kind, gradient[:m].to(device), gradient.dtype, gradient.dtype, saved)
+        expected = gradient[:m].double() @ mxfp4.dequantize(*weight).double()
+        yield Case(f"the gradient of {m} rows, on {name} weights", run, expected)
+    sums, upstream = _draw(generator, _TOKENS, 2 * _INNER).float(), _draw(generator, _TOKENS, _INNER)
+    shares, options = (
+        torch.rand(_TOKENS, 1, generator=generator) + 0.5,
+        Options(dtype=upstream.dtype, **_GATE._asdict()),
+    )
+    given = {"x": sums.to(device), "upstream": upstream.to(device), "shares": shares.to(device)}
+    (expected,) = torch.func.vjp(_GATE.apply, sums.double())[1](upstream.double() * shares)
+    yield Case("a gate's gradient", lambda: GATE_GRADIENT(options, given)[0], expected)
 
 
 def _expert_cases(device: torch.device, generator: torch.Generator) -> Iterator[Case]:
@@ -156,6 +175,7 @@ def _cases(device: torch.device) -> Iterator[Case]:
     yield from _format_cases(device, generator)
     yield from _grouped_cases(device, generator)
     yield from _expert_cases(device, generator)
+    yield from _gradient_cases(device, generator, weight)
 
 
 def _failure(device: torch.device, case: str, fault: str) -> RuntimeError:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import calls
 import expert_layers as layers
 import mxfp4_gemm
 import offline
@@ -71,7 +72,26 @@ def test_gradients(dtype, hidden):
     with mi355x() as runs:
         module = mxfp4_gemm.Experts(**arguments)
         layers.assert_gradients(module, module, arguments, *routed(arguments, 30, 2, dtype, among=6))
-    assert kernels(runs).count("transposed") == 2
+    assert kernels(runs).count("transposed") == 2 and "gate_gradient" in kernels(runs)
+
+
+@pytest.mark.parametrize(
+    "gate", [layers.KIMI, layers.STEP, layers.NEMOTRON, {"activation": "gelu", "limit": 1.0}], ids=str
+)
+def test_gradients_through_each_gate(gate):
+    arguments = layer(hidden=128, inner=64, **gate)
+    with mi355x():
+        module = mxfp4_gemm.Experts(**arguments)
+        layers.assert_gradients(module, module, arguments, *routed(arguments, 30, 2, among=6))
+
+
+@pytest.mark.parametrize("m, n, k", [(40, 131, 352), (140, 64, 256)])
+def test_a_dense_layers_gradient(m, n, k):
+    with mi355x() as runs:
+        calls.check_input_gradient(
+            lambda *tensors: tensors if len(tensors) > 1 else tensors[0], m, n, k, torch.bfloat16
+        )
+    assert kernels(runs)[-1] == ("transposed" if m == 40 else "expand_columns")
 
 
 @pinned_triton

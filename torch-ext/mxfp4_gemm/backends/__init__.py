@@ -47,6 +47,8 @@ class Backend(NamedTuple):
     height_step: Callable[[Any], int] | None = None
     # Whether, with the two products' configs, the first can quantise the hidden values for a second that takes bf16:
     quantizes_in_gate: Callable[[Any, Any], bool] = lambda gate_up, down: False
+    # Whether the main kernel takes this gradient of an input. Otherwise `transposed.py` plans it:
+    transposes: Callable[[Problem], bool] = lambda problem: False
     # The whole layer's plan, where those configs need no sorted rows:
     unsorted_layer: Callable[[ExpertLayer, Target, Any, Any], Plan | None] = lambda layer, target, gate_up, down: None
 

@@ -10,7 +10,7 @@ from ..formats import fp8, mxfp4, shuffled
 from ..formats.mxfp4 import BLOCK
 from ..formats.prepared import SHUFFLED
 from ..formats.sizes import cdiv, round_up
-from ..spec.activations import ACTIVATIONS
+from ..spec.activations import ACTIVATIONS, Gate
 from ..spec.problem import Epilogue, Format, Input, Operand, Problem, Tensors
 
 _CHUNK = 1 << 20  # elements
@@ -143,7 +143,21 @@ def _finish_sums(total: torch.Tensor, problem: Problem, tensors: Tensors, rows: 
         _finish(total[run], problem.epilogue, tensors, slice(rows.start + run.start, rows.start + run.stop), columns)
 
 
+def _transposed_gemm(problem: Problem, tensors: Tensors) -> None:
+    """The weights are (K, N)."""
+    m, n, k = problem.m, problem.n, problem.k
+    x, y = problem.x.values.view(tensors, m, k), problem.epilogue.y.view(tensors, m, n)
+    for rows, columns in itertools.product(_chunks(m, max(n, k), 4 * _CHUNK), slices(n, _LONGEST_ROW)):
+        total = torch.zeros_like(y[rows, columns], dtype=torch.float32)
+        for part in _chunks(k, n):
+            weights = _expand(tensors, problem.w, problem.w_scales, part, columns, n)
+            total += exact_matmul(x[rows, part].float(), weights.T)
+        y[rows, columns] = total
+
+
 def gemm(problem: Problem, tensors: Tensors) -> None:
+    if problem.transposed:
+        return _transposed_gemm(problem, tensors)
     m, n, k = problem.m, problem.n, problem.k
     x = tensors["x"]
     if not k:
@@ -188,6 +202,20 @@ def dequantize(tensors: Tensors, data: Operand, scales: Operand, m: int, k: int)
     matrices = tensors | {data.name: data.view(tensors, m, k // 2)}
     for rows, part in _tiles(m, k):
         tensors["y"].view(m, k)[rows, part] = _expand(matrices, data, scales, rows, part, k)
+
+
+def gate_gradient(tensors: Tensors, m: int, inner: int, gate: Gate, hidden: Input) -> None:
+    for rows in _chunks(m, inner):
+        with torch.enable_grad():
+            values, through_gate = torch.func.vjp(gate.apply, tensors["x"][rows])[:2]
+        upstream, values = tensors["upstream"][rows].float(), values.to(hidden.values.dtype)
+        (tensors["y"][rows],) = through_gate(upstream * tensors["shares"][rows])
+        if hidden.quantize_to is Format.FP8:
+            scales = fp8.row_scales(values.abs().amax(1, keepdim=True).float())
+            values = fp8.round_trip(values, scales) * fp8.unfolded(scales)
+        elif hidden.quantize_to:
+            values = mxfp4.dequantize(*mxfp4.quantize(values, hidden.rounding))
+        tensors["share_gradients"][rows] = (upstream * values).sum(1, keepdim=True)
 
 
 def reduce(tensors: Tensors, partials: Operand, splits: int, m: int, n: int, epilogue: Epilogue) -> None:

@@ -5,7 +5,6 @@ import itertools
 
 import torch
 
-from ..formats import mxfp4
 from ..formats.sizes import cdiv
 from ..spec import routing
 from ..spec.activations import ACTIVATIONS
@@ -29,15 +28,6 @@ def _matrix(tensors: Tensors, index: int) -> Tensors:
     return {name: tensors[name][index] for name in ("w", "w_scales", "bias") if tensors.get(name) is not None}
 
 
-def _transposed_gemm(problem: Problem, tensors: Tensors) -> None:
-    step = cdiv(_CHUNK, problem.n)
-    total = torch.zeros_like(tensors["y"], dtype=torch.float32)
-    for rows in cpu.slices(problem.k, step):
-        weights = mxfp4.dequantize(tensors["w"][rows], tensors["w_scales"][rows])
-        total += cpu.exact_matmul(tensors["x"][:, rows].float(), weights.T)
-    tensors["y"].copy_(total)
-
-
 def gemm(problem: Problem, tensors: Tensors) -> None:
     if problem.stack is None or not (problem.m and problem.n):
         return None
@@ -54,8 +44,7 @@ def gemm(problem: Problem, tensors: Tensors) -> None:
     for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
         own = _matrix(tensors, index) | {"x": x[start:end], "y": y[index] if offsets is None else y[start:end]}
         if end > start:
-            multiply = _transposed_gemm if problem.transposed else cpu.gemm
-            multiply(dataclasses.replace(problem, m=end - start, stack=None), tensors | own)
+            cpu.gemm(dataclasses.replace(problem, m=end - start, stack=None), tensors | own)
     return None
 
 
@@ -80,7 +69,7 @@ def experts(layer: ExpertLayer, tensors: Tensors, m: int) -> None:
     step = cdiv(4 * _CHUNK, top_k * max(layer.down.n, layer.gate_up.n))
     for tokens in cpu.slices(m, step):
         ids = tensors[layer.ids.name][tokens]
-        picks, offsets = routing.route(ids, tensors["expert_map"], layer.experts)
+        picks, offsets, _ = routing.route(ids, tensors["expert_map"], layer.experts)
         rows = x.new_zeros((ids.numel(), layer.down.n), dtype=torch.float32)
         for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
             if end > start and gate:

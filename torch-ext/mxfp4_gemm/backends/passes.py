@@ -11,9 +11,11 @@ from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
 from ..formats.prepared import SHUFFLED
 from ..formats.sizes import cdiv, next_power_of_two, round_up
 from ..gemm.expand import expand_kernel
+from ..gemm.gate_gradient import gate_gradient_kernel
 from ..gemm.quantize import quantize_kernel
 from ..gemm.quantize_fp8 import quantize_fp8_kernel
 from ..gemm.reduce import reduce_kernel
+from ..spec.activations import Gate
 from ..spec.plan import Buffer, EpilogueSpec, Launch, Output, Plan, Pointer, Target, chain, strided
 from ..spec.problem import Addressing, Epilogue, Format, Input, Operand, Problem, dense
 from ..spec.rows import Rows
@@ -254,6 +256,21 @@ def reduce(target: Target, partials: Operand, splits: int, m: Rows, n: int, epil
         BLOCK_M=rows,
         BLOCK_N=width,
         **epilogue_arguments(epilogue, n),
+    )
+
+
+def gate_gradient(target: Target, m: Rows, inner: int, gate: Gate, hidden: Input) -> Plan:
+    block = min(next_power_of_two(inner), _WIDEST_TILE)
+    return single(
+        gate_gradient_kernel,
+        target,
+        programs=m,
+        warps=cdiv(block * _WARPS, _WIDEST_TILE),
+        sums=Pointer("x"),
+        **{name: Pointer(name) for name in ("upstream", "shares", "y", "share_gradients")},
+        INNER=inner,
+        BLOCK=block,
+        EPILOGUE=epilogue_arguments(Epilogue(y=hidden.values, gate=gate, quantize_as=hidden), inner)["EPILOGUE"],
     )
 
 

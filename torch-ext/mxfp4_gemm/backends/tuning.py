@@ -59,9 +59,9 @@ def prepared_layout(target: Target, n: int, k: int) -> str:
 
 
 def key_of(problem: Problem, target: Target) -> Key | None:
-    """None for the calls that take no config from a table: batches, and batch-invariant ones."""
+    """None for the calls that take no config from a table: batches, gradients, and batch-invariant ones."""
     stack = problem.stack
-    if problem.batch_invariant or (stack and stack.offsets is None):
+    if problem.batch_invariant or problem.transposed or (stack and stack.offsets is None):
         return None
     # Where a router chooses among other ranks' experts too, these get only their share of the rows.
     rows = cdiv(size_class(problem.m) * stack.matrices, stack.routed_among or stack.matrices) if stack else problem.m

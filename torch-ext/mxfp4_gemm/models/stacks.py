@@ -113,11 +113,10 @@ class GroupedExperts(PackedModule, FloatNames):
     def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         checks.exact_shape("weights", weights, tuple(ids.shape), ", as ids has")
         (x, dtype), shell, top_k = operand(hidden_states), vars(self)["_shell"], ids.shape[1]
-        picks, offsets = routing.route(ids, expert_map, self.num_experts)
+        picks, offsets, owners = routing.route(ids, expert_map, self.num_experts)
         sums = self._project(0, as_rows(x)[picks // top_k], offsets, dtype)
         hidden = _apply_gate(shell, sums) if self._matrices == _GATED else shell.act_fn(sums)
         rows = self._project(1, hidden, offsets, torch.float32)
-        owners = routing.owners(offsets, len(picks))
         if getattr(shell, "has_post_expert_norm", False):
             rows = shell._apply_post_expert_norm(rows.to(dtype), owners.clamp(max=self.num_experts - 1)).float()
         rows = torch.where(owners[:, None] < self.num_experts, rows * weights.flatten()[picks, None].float(), 0)

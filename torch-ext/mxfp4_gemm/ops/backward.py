@@ -1,30 +1,35 @@
-"""What the backward passes share: a gradient times the weights, and its sums for each expert."""
+"""What the backward passes share: a gradient times the weights, through a gate, and summed for each expert."""
 
 from typing import Any
 
 import torch
 
-from ..formats import prepared
-from ..formats.mxfp4 import BLOCK
-from ..formats.sizes import cdiv, round_up
+from ..formats.prepared import WeightKind
 from ..runtime.dispatch import Op
-from ..runtime.routine import Routine, as_rows
+from ..runtime.planning import Pass
+from ..runtime.routine import Routine
 from ..spec import checks, problem, routing
 from ..spec.checks import Info
 from ..spec.options import Options
-from ..spec.problem import Epilogue, Input, Problem, Tensors, operand
-from .quantize import dequantize
+from ..spec.problem import Epilogue, Input, Problem, Tensors, dense, operand
+from ..spec.rows import Rows
 from .weight import NAMES
 
 Tensor = torch.Tensor
-_CHUNK = 1 << 24  # weights that are dequantised at a time, and elements of their product
 
 
-def input_gradient(options: Options, gradient: Tensor, x_dtype: torch.dtype, product: Tensors) -> Tensor:
-    """gradient @ W, from the tensors of a product. With offsets, each expert's rows times its own weights, in fp32."""
-    wide = gradient.to(torch.bfloat16 if x_dtype == torch.bfloat16 else torch.float32)  # the weights may not fit fp16
-    tensors = {"x": wide} | {key: product[key] for key in ("w", "w_scales", "offsets") if key in product}
-    return (_GROUPED if "offsets" in product else _DENSE)(Options(kind=options.kind, dtype=torch.float32), tensors)
+def wide_dtype(x_dtype: torch.dtype) -> torch.dtype:
+    """For gradients on their way. Before a routing weight has made them smaller, they may not fit fp16."""
+    return torch.bfloat16 if x_dtype == torch.bfloat16 else torch.float32
+
+
+def input_gradient(
+    kind: WeightKind, gradient: Tensor, x_dtype: torch.dtype, dtype: torch.dtype, product: Tensors
+) -> Tensor:
+    """gradient @ W as `dtype`, from a product's tensors. With offsets, each expert's rows times its own weights."""
+    x = gradient.to(x_dtype) if x_dtype == torch.bfloat16 else gradient
+    tensors = {"x": x} | {key: product.get(key) for key in ("w", "w_scales", "offsets")}
+    return _INPUT_GRADIENT(Options(kind=kind, dtype=dtype), tensors)
 
 
 def by_expert(gradient: Tensor, offsets: Tensor) -> Tensor:
@@ -40,48 +45,62 @@ def _shape(options: Options, tensors: Tensors) -> tuple[int, ...]:
     return *gradient.shape[:-1], options.kind.k
 
 
-def _empty(options: Options, tensors: Tensors) -> Tensor:
-    checks.same_device({_NAMES[key]: tensor.device for key, tensor in tensors.items()})
-    return tensors["x"].new_empty(_shape(options, tensors))
-
-
-def _by_columns(options: Options, tensors: Tensors) -> Tensor:
-    """Dequantises a few columns of W at a time."""
-    result, data, scales = _empty(options, tensors), tensors["w"], tensors["w_scales"]
-    if prepared.LAYOUTS[options.kind.layout] is not prepared.PLAIN:
-        data, scales = prepared.unpack(data, scales, options.kind)
-    rows, result_rows = as_rows(tensors["x"]), as_rows(result)
-    step = round_up(cdiv(_CHUNK, max(options.kind.n, 1)), BLOCK)
-    height = cdiv(_CHUNK, max(min(step, options.kind.k), 1))
-    with torch.autocast(rows.device.type, enabled=False):
-        for start in range(0, options.kind.k, step):
-            stop = start + step
-            columns = data[:, start // 2 : stop // 2], scales[:, start // BLOCK : stop // BLOCK]
-            values = dequantize(*columns, rows.dtype)
-            for first in range(0, len(rows), height):
-                result_rows[first : first + height, start:stop] = rows[first : first + height] @ values
-    return result
-
-
 def _describe(
-    options: Options, m: int, x: Info, w: Info, w_scales: Info, offsets: Info, y: Info | None = None
-) -> Problem:
-    n, k = options.kind.n, options.kind.k
-    weight: dict[str, Any] = problem.prepared_weight(options.kind, w, w_scales) | {"n": k, "k": n}
-    return Problem(
+    options: Options, m: int, x: Info, w: Info, w_scales: Info, offsets: Info | None = None, y: Info | None = None
+) -> Problem | None:
+    kind = options.kind._replace(fits_fp16=0)  # the factors that would make them fit differ along the sum
+    weight: dict[str, Any] = problem.prepared_weight(kind, w, w_scales) | {"n": kind.k, "k": kind.n}
+    product = Problem(
         m=m,
         x=Input(values=operand("x", x)),
         **weight,
-        epilogue=Epilogue(y=problem.output("out", y, options.dtype, m, k)),
-        stack=problem.experts(offsets, w),
+        epilogue=Epilogue(y=problem.output("out", y, options.dtype, m, kind.k)),
+        stack=offsets and problem.experts(offsets, w),
         transposed=True,
     )
+    return product if m and all(w.shape) else None
 
 
-_NAMES, _OPERANDS = NAMES | {"x": "gradient"}, "Tensor x, Tensor w, Tensor w_scales"
-_DENSE = Op("matmul_input_gradient", schema=f"({_OPERANDS}, SymInt[] kind) -> Tensor", run=_by_columns, fake=_empty)
-_GROUPED = Op.of(
-    "grouped_matmul_input_gradient",
-    f"({_OPERANDS}, Tensor offsets, SymInt[] kind, ScalarType dtype) -> Tensor",
-    Routine(shape=_shape, describe=_describe, by_row=("x", "y"), names=_NAMES),
+_INPUT_GRADIENT = Op.of(
+    "input_gradient",
+    "(Tensor x, Tensor w, Tensor w_scales, Tensor? offsets, SymInt[] kind, ScalarType dtype) -> Tensor",
+    Routine(shape=_shape, describe=_describe, by_row=("x", "y"), names=NAMES | {"x": "gradient"}),
+)
+
+
+def _describe_gate(options: Options, m: int, x: Info, upstream: Info, shares: Info, **outputs: Info) -> Pass | None:
+    rows, inner = x.shape[0], x.shape[1] // options.gate.columns
+    for name, given, width in ("upstream", upstream, inner), ("shares", shares, 1):
+        checks.exact_shape(name, given, (rows, width))
+    quantize_to = problem.QUANTIZED_TO[options.quantize_input]
+    hidden = Input(values=dense("y", options.dtype, m, inner), quantize_to=quantize_to, rounding=options.rounding)
+    return Pass("gate_gradient", dict(m=Rows.of(m), inner=inner, gate=options.gate, hidden=hidden)) if m else None
+
+
+_GATE = Routine(
+    shape=lambda options, tensors: tuple(tensors["x"].shape),
+    describe=_describe_gate,
+    by_row=("x", "upstream", "shares", "share_gradients"),
+)
+
+
+def _through_gate(options: Options, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    given = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    at_shares = torch.empty_like(given["shares"])
+    return _GATE.run(options, given | {"share_gradients": at_shares}), at_shares
+
+
+def _empty_pair(options: Options, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    sums, shares = tensors["x"], tensors["shares"]
+    return sums.new_empty(sums.shape, dtype=options.dtype), shares.new_empty(shares.shape)
+
+
+# From the first product's fp32 sums, the hidden values' gradient and each row's routing weight, to the gradients of the
+# sums and of those weights. `dtype` is the hidden values' too.
+GATE_GRADIENT = Op(
+    "gate_gradient",
+    schema="(Tensor x, Tensor upstream, Tensor shares, ScalarType dtype, str activation, float alpha, float beta, "
+    "float? limit, float? up_limit, bool gated, str quantize_input, str rounding) -> (Tensor, Tensor)",
+    run=_through_gate,
+    fake=_empty_pair,
 )

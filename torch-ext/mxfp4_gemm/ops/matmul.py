@@ -154,9 +154,10 @@ def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], g
         sums = (MATMUL if offsets is None else GROUPED_MATMUL)(plain, dict(saved))
         (gradient,) = torch.func.vjp(ACTIVATIONS[options.activation], sums)[1](gradient.float())
     if wanted & {"x", "rotation"}:
-        found["x"] = backward.input_gradient(options, gradient, dtypes["x"], saved)
+        dtype = dtypes["x"] if rotation is None else torch.float32
+        found["x"] = backward.input_gradient(options.kind, gradient, dtypes["x"], dtype, saved)
         if rotation is not None:
-            runs = found["x"].reshape(-1, len(rotation)).float()
+            runs = found["x"].reshape(-1, len(rotation))
             with torch.autocast(gradient.device.type, enabled=False):
                 if "rotation" in wanted:
                     found["rotation"] = saved["x"].reshape(runs.shape).float().T @ runs

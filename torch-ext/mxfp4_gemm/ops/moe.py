@@ -13,7 +13,7 @@ from ..formats.sizes import size_class
 from ..runtime.dispatch import Op
 from ..runtime.routine import Routine, as_rows
 from ..spec import checks, problem, routing
-from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
+from ..spec.activations import GATES, UNGATED_ACTIVATIONS
 from ..spec.checks import Info
 from ..spec.options import Options
 from ..spec.problem import DOWN_KEYS, Epilogue, ExpertLayer, Input, Problem, Stack, Tensors, dense, operand
@@ -25,10 +25,6 @@ _NAMES = {"w": "gate_up", "w_scales": "gate_up's scales", "bias": "gate_up_bias"
 _IDS = (torch.int32, torch.int64)
 _MOST_PICKS = 2**30
 _MOST_FP32_ELEMENTS = 1 << 21  # of the experts' results. More are kept as bf16, if that is what the sum is rounded to
-
-
-def _gate(options: Options) -> Gate:
-    return Gate(**{name: getattr(options, name) for name in Gate._fields})
 
 
 def _in_halves(options: Options) -> bool:
@@ -97,9 +93,9 @@ def _describe(
 
     gated = Epilogue(
         y=dense("hidden", x.dtype, picks, inner),
-        bias=problem.stacked_bias("gate_up_bias", bias, experts, _gate(options).columns * inner),
+        bias=problem.stacked_bias("gate_up_bias", bias, experts, options.gate.columns * inner),
         bias_in_halves=_in_halves(options),
-        gate=_gate(options),
+        gate=options.gate,
     )
     plain = Epilogue(
         y=dense("expert_rows", _rows_dtype(options, picks), picks, hidden),
@@ -121,35 +117,42 @@ def _describe(
 
 
 def _backward(options: Options, saved: Tensors, dtypes: Any, wanted: set[str], gradient: Tensor) -> Tensors:
-    """Computes the hidden values again, on sorted rows. Quantising and rounding count as the identity."""
-    x, bias, weights, (tokens, top_k) = saved["x"], saved["bias"], saved["weights"], saved["ids"].shape
-    picks, offsets = routing.route(saved["ids"], saved["expert_map"], len(saved["w"]))
-    live = (torch.arange(picks.shape[0], device=x.device) < offsets[-1])[:, None]
+    """Computes the first product again, on sorted rows. Quantising and rounding count as the identity."""
+    x, bias, down_bias, weights = saved["x"], saved["bias"], saved["down_bias"], saved["weights"]
+    picks, offsets, owners = routing.route(saved["ids"], saved["expert_map"], len(saved["w"]))
+    places = torch.empty_like(picks).index_copy(0, picks, torch.arange(picks.shape[0], device=x.device))
+    sources, shares = picks // max(weights.shape[1], 1), weights.flatten()[picks, None].float()
     first = options._replace(dtype=torch.float32, activation=None)
-    second, sources = first._replace(kind=options.down_kind), picks // max(top_k, 1)
     in_turn = routing.alternate(bias) if bias is not None and _in_halves(options) else bias
     gate_up = {"w": saved["w"], "w_scales": saved["w_scales"], "bias": in_turn, "offsets": offsets}
     down = {key: saved[own] for key, own in DOWN_KEYS.items()} | {"offsets": offsets}
+    wide = backward.wide_dtype(x.dtype)
 
     def by_pick(rows: Tensor) -> Tensor:
-        return torch.empty_like(rows).index_copy(0, picks, rows).view(tokens, top_k, rows.shape[1])
+        return rows.index_select(0, places).view(*weights.shape, rows.shape[1])
 
-    sums = GROUPED_MATMUL(first, {"x": as_rows(x)[sources], **gate_up})
-    hidden, through_gate = torch.func.vjp(_gate(options).apply, sums)[:2]
-    upstream, found = torch.where(live, as_rows(gradient)[sources].float(), 0), {}
-    if "weights" in wanted:
-        rows = GROUPED_MATMUL(second, {"x": hidden.to(x.dtype), **down})
-        found["weights"] = by_pick((rows * upstream).sum(1, keepdim=True)).squeeze(2)
-    upstream = torch.where(live, upstream * weights.flatten()[picks, None].float(), 0)
+    upstream, found = as_rows(gradient).index_select(0, sources), {}
     if "down_bias" in wanted:
-        found["down_bias"] = backward.by_expert(upstream, offsets)
-    if wanted & {"x", "bias"}:
-        (upstream,) = through_gate(backward.input_gradient(second, upstream, x.dtype, down))
+        found["down_bias"] = backward.by_expert(upstream * shares, offsets)
+    at_hidden = backward.input_gradient(options.down_kind, upstream, x.dtype, wide, down)
+    sums = GROUPED_MATMUL(first, {"x": as_rows(x).index_select(0, sources), **gate_up})
+    at_sums, at_shares = backward.GATE_GRADIENT(
+        options._replace(dtype=x.dtype), {"x": sums, "upstream": at_hidden, "shares": shares}
+    )
+    del upstream, at_hidden, sums
+    if "weights" in wanted:
+        if down_bias is not None:
+            with torch.autocast(x.device.type, enabled=False):
+                at_biases = torch.nn.functional.pad(as_rows(gradient).float() @ down_bias.float().T, (0, 1))
+            at_shares = at_shares + at_biases[sources, owners, None]
+        found["weights"] = by_pick(at_shares).squeeze(2)
     if "bias" in wanted:
-        sums = backward.by_expert(upstream, offsets)
+        sums = backward.by_expert(at_sums, offsets)
         found["bias"] = routing.separate(sums) if _in_halves(options) else sums
     if "x" in wanted:
-        found["x"] = by_pick(backward.input_gradient(first, upstream, x.dtype, gate_up)).sum(1).view(x.shape)
+        found["x"] = (
+            by_pick(backward.input_gradient(options.kind, at_sums, x.dtype, wide, gate_up)).sum(1).view(x.shape)
+        )
     return found
 
 

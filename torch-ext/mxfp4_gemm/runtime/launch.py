@@ -12,7 +12,7 @@ from triton import AsyncCompileMode, knobs
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..spec.checks import DATA, SCALES
-from ..spec.plan import RECORDS, Launch, Matmul, Plan, Pointer, ScaledMatmul, Target, TensorMap
+from ..spec.plan import RECORDS, Launch, Matmul, PanelMatmul, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
 from ..spec.rows import sized
 from . import compat, direct, graphs
@@ -61,10 +61,14 @@ def start(launch: Launch, tensors: Tensors) -> Any:
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
 
 
-def _multiply(step: ScaledMatmul | Matmul, tensors: Tensors) -> None:
+def _multiply(step: ScaledMatmul | Matmul | PanelMatmul, tensors: Tensors) -> None:
     if isinstance(step, Matmul):
         x = step.x.view(tensors, len(tensors[step.sums]), step.columns).detach()
         compat.mm_in_fp32(x, tensors[step.w][:, : step.columns], tensors[step.sums])
+    elif isinstance(step, PanelMatmul):
+        panel, y = tensors[step.panel], tensors["y"].view(-1, tensors["y"].shape[-1])
+        columns = y[:, step.first_column : step.first_column + panel.shape[1]]
+        torch.mm(step.x.view(tensors, len(y), len(panel)).detach(), panel[:, : columns.shape[1]], out=columns)
     else:
         x, w, x_factors, w_factors = (tensors[name] for name in step)
         compat.scaled_mm(x, w, x_factors, w_factors, tensors["y"].view(len(x), len(w)))

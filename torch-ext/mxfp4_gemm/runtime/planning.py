@@ -72,7 +72,8 @@ def _accepted(problem: Problem, target: Target | None) -> str:
         read_table(path)  # a broken table is an error on every device
     if not backends.reads(target, problem.w.addressing.layout):
         raise ValueError(f"weight was prepared for another backend; expected {backends.VARIABLE} to be set before that")
-    return f"M<={problem.m} N={problem.n} K={problem.k} {tuning.mode_of(problem.x)} {problem.w.addressing.layout}"
+    mode = "gradient" if problem.transposed else tuning.mode_of(problem.x)
+    return f"M<={problem.m} N={problem.n} K={problem.k} {mode} {problem.w.addressing.layout}"
 
 
 def _gemm(problem: Problem, target: Target | None, device: torch.device) -> Planned:
@@ -85,9 +86,9 @@ def _gemm(problem: Problem, target: Target | None, device: torch.device) -> Plan
         )
     from ..backends import passes, rotation, transposed  # these need Triton
 
-    if problem.transposed:
-        return _on_gpu(transposed.plan(problem, target), target, device, f"{work}, transposed")
     module, rest = backends.module_of(target), rotation.after(problem)
+    if problem.transposed and not module.BACKEND.transposes(problem):
+        return _on_gpu(transposed.plan(problem, target), target, device, work)
     config = choose_config(rest, target)
     plan = rotation.before(module.plan(rest, target, config), problem, target)
     limit = passes.row_limit(problem, rotates=rest is not problem) if plan.result == "y" else None

@@ -1,4 +1,4 @@
-"""The activations in plain torch: the definition that `gemm/epilogue.py` must match."""
+"""The activations in plain torch: the definition that `gemm/activations.py` must match."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ def _soft_capped(values: Tensor, limit: float | None) -> Tensor:
     return values if limit is None else limit * torch.tanh(values / limit)
 
 
-# From a `Gate`, g, u and their limits, to the two factors. Each has a branch in `gemm/epilogue.py`.
+# From a `Gate`, g, u and their limits, to the two factors. Each has a branch in `gemm/activations.py`.
 GATES: dict[str, Callable[[Gate, Tensor, Tensor, float | None, float | None], tuple[Tensor, Tensor]]] = {
     **dict.fromkeys(
         UNGATED_ACTIVATIONS,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats.prepared import WeightKind
+from .activations import Gate
 
 
 class Options(NamedTuple):
@@ -35,3 +36,7 @@ class Options(NamedTuple):
     beta: float = 1.0
     transpose_bm: bool = False
     shuffle: bool = False  # `quantize`'s scales
+
+    @property
+    def gate(self) -> Gate:
+        return Gate(**{name: getattr(self, name) for name in Gate._fields})

@@ -138,8 +138,16 @@ class Matmul(NamedTuple):
     sums: str
 
 
+class PanelMatmul(NamedTuple):
+    """y[:, first_column:] = x @ panel by the vendor's GEMM, for as many columns as both have. The panel is a buffer."""
+
+    x: Operand
+    panel: str
+    first_column: int
+
+
 class Plan(NamedTuple):
-    launches: tuple[Launch | ScaledMatmul | Matmul, ...] = ()
+    launches: tuple[Launch | ScaledMatmul | Matmul | PanelMatmul, ...] = ()
     buffers: tuple[Buffer, ...] = ()
     result: str = "y"  # or "partials", which leaves y untouched
 

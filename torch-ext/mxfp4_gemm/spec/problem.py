@@ -126,7 +126,7 @@ class Problem:
     hints: tuple[int, ...] = ()
     skip_reduce: bool = False
     batch_invariant: bool = False
-    transposed: bool = False  # for a stack's gradient: the weights are (K, N)
+    transposed: bool = False  # for an input's gradient: the weights are (K, N)
     top_k: int = 1
 
     @property

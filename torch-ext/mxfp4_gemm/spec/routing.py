@@ -10,6 +10,7 @@ class Routing(NamedTuple):
 
     picks: torch.Tensor  # of each sorted row
     offsets: torch.Tensor  # where each expert's rows end, as int32
+    owners: torch.Tensor  # each sorted row's expert, or the count of experts for none
 
 
 def route(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> Routing:
@@ -17,9 +18,10 @@ def route(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> R
     if expert_map is not None:
         outside = (chosen < 0) | (chosen >= len(expert_map))
         chosen = torch.cat([expert_map.long(), chosen.new_full((1,), -1)])[chosen.masked_fill(outside, len(expert_map))]
-    owners, picks = chosen.masked_fill((chosen < 0) | (chosen >= experts), experts).sort(stable=True)
-    every_expert = torch.arange(experts, device=ids.device)
-    return Routing(picks=picks, offsets=torch.searchsorted(owners, every_expert, right=True, out_int32=True))
+    owners, picks = chosen.masked_fill((chosen < 0) | (chosen >= experts), experts).int().sort(stable=True)
+    every_expert = torch.arange(experts, dtype=owners.dtype, device=ids.device)
+    offsets = torch.searchsorted(owners, every_expert, right=True, out_int32=True)
+    return Routing(picks=picks, offsets=offsets, owners=owners)
 
 
 def bounded(offsets: torch.Tensor, rows: int) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from ...formats.prepared import TILED
 from .. import Backend, passes
 from . import few_tokens
-from .config import FP8_ROUTES, Config, height_step, why_illegal
+from .config import FP8_ROUTES, Config, has_whole_blocks, height_step, why_illegal
 from .heuristic import default_config
 from .launches import plan
 
@@ -16,5 +16,6 @@ BACKEND = Backend(
     one_sum_order=True,
     height_step=height_step,
     quantizes_in_gate=lambda gate_up, down: down.route not in FP8_ROUTES,
+    transposes=lambda problem: problem.w.addressing.layout == TILED.name and has_whole_blocks(problem),
     unsorted_layer=few_tokens.plan,
 )

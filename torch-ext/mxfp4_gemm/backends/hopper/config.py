@@ -17,8 +17,8 @@ from .cublas import why_not_cublas
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
-# And for each warpgroup, whose warps pass each other mma's accumulators, x's row scales or hidden values there.
-_MMA_SUM_BYTES, _ROW_SCALE_BYTES, _HIDDEN_BYTES = 8192, 1024, 4096
+# And for each warpgroup, whose warps pass each other mma's accumulators, x's row scales or results there.
+_MMA_SUM_BYTES, _ROW_SCALE_BYTES, _STAGED_BYTES = 8192, 1024, 4096
 _LANE_REGISTERS = 512  # of one SM, for each of a warpgroup's 128 lanes
 _MOST_LAUNCH_REGISTERS = 168
 _PRODUCER_REGISTERS, _MORE_PRODUCER_REGISTERS = 40, 56
@@ -134,7 +134,7 @@ def takes_x_as_it_is(problem: Problem) -> bool:
     vectors, rest = divmod(x.addressing.row_stride * x.dtype.itemsize, VECTOR_BYTES)
     in_vectors = not (x.misalignment or rest) and x.addressing.column_stride == 1 and vectors < _MOST_X_STRIDE
     as_given = problem.x.multiplied_as is Format.FLOAT and passes.terms(problem) == 1
-    return in_vectors and as_given and problem.w.addressing.layout == TILED.name
+    return in_vectors and as_given and problem.w.addressing.layout == TILED.name and problem.k % BLOCK == 0
 
 
 def has_row_scales(config: Config, problem: Problem) -> bool:
@@ -144,12 +144,13 @@ def has_row_scales(config: Config, problem: Problem) -> bool:
 
 def most_stages(config: Config, problem: Problem) -> int:
     """How many fit in a program's share of shared memory."""
-    block_bytes = BLOCK_BYTES + (1 if scale_read(problem) == "runs" else _WORD_BYTES)
+    block_bytes = BLOCK_BYTES + (1 + problem.transposed if scale_read(problem) == "runs" else _WORD_BYTES)
     x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.terms(problem)
     stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
     reserved = _RESERVED_BYTES + config.groups * max(
         _MMA_SUM_BYTES * in_quarters(config),
-        _HIDDEN_BYTES * bool(problem.epilogue.gate),
+        _STAGED_BYTES * bool(problem.epilogue.gate),
+        _STAGED_BYTES // 2 * problem.transposed,
         _ROW_SCALE_BYTES * has_row_scales(config, problem),
     )
     return (_SHARED_BYTES // config.resident - reserved) // stage
@@ -163,6 +164,11 @@ def fitted(config: Config, problem: Problem) -> Config:
         if config.resident > 1:
             return fitted(config._replace(resident=config.resident - 1), problem)
     return config._replace(stages=min(max(config.stages, _FEWEST_STAGES), most_stages(config, problem)))
+
+
+def for_transposed(config: Config) -> Config:
+    """Its program takes whole tiles of the weights, and its decode is for steps of one length."""
+    return config._replace(block_k=TILE_K, groups=2, resident=1, stages=config.stages * config.block_k // TILE_K)
 
 
 def _accumulator_registers(config: Config) -> int:
@@ -190,6 +196,8 @@ def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
     if reason := why_unlisted(config, _CHOICES):
         return reason
+    if problem.transposed and config != for_transposed(config):
+        return "a gradient needs one program on an SM, with two warpgroups and the shortest step"
     if config.route == "mma" and config.block_m > MOST_MMA_TOKENS:
         return f"mma needs a block_m of at most {MOST_MMA_TOKENS}"
     if config.route == "mma" and problem.batch_invariant:

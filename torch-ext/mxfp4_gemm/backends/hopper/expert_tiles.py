@@ -12,7 +12,7 @@ from ...formats.tiled import TILE_K, TILE_ROWS
 from ...spec.plan import Target
 from ...spec.problem import Problem, Stack
 from . import few_tokens
-from .config import FP8_ROUTES, LONGEST_PANEL_K, MOST_SPLITS, Config, why_illegal
+from .config import FP8_ROUTES, LONGEST_PANEL_K, MOST_SPLITS, Config, for_transposed, why_illegal
 
 
 class Choice(NamedTuple):
@@ -50,18 +50,20 @@ def _applies(choice: Choice, problem: Problem, stack: Stack, rows: float) -> boo
     return rows > choice.least_rows and problem.k >= choice.least_k
 
 
-def _for_k(config: Config, k: int) -> Config:
+def _adapted(config: Config, problem: Problem) -> Config:
     """With steps of half the length, and more of them in the ring, where a short K would leave half a step empty."""
-    if config.block_k > TILE_K and k <= LONGEST_PANEL_K and cdiv(k, TILE_K) % 2:
+    if problem.transposed:
+        return for_transposed(config)
+    if config.block_k > TILE_K and problem.k <= LONGEST_PANEL_K and cdiv(problem.k, TILE_K) % 2:
         return config._replace(block_k=TILE_K, stages=6)
     return config
 
 
 def default_config(problem: Problem, stack: Stack, target: Target) -> Config:
     if problem.m // problem.top_k <= few_tokens.TOKENS and not why_illegal(FEW, problem, target):
-        return _for_k(FEW, problem.k)
+        return _adapted(FEW, problem)
     rows = size_class(problem.m) / (stack.routed_among or stack.matrices)
-    configs = (_for_k(choice.config, problem.k) for choice in CHOICES if _applies(choice, problem, stack, rows))
+    configs = (_adapted(choice.config, problem) for choice in CHOICES if _applies(choice, problem, stack, rows))
     config = next(config for config in configs if not why_illegal(config, problem, target))
     row_tiles = min(rows, math.ceil(rows / config.block_m)) * stack.matrices
     idle = target.units * config.resident / (row_tiles * cdiv(problem.n, config.groups * TILE_ROWS))

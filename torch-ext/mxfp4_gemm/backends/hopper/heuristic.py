@@ -16,7 +16,7 @@ from ...spec.plan import Target
 from ...spec.problem import Problem
 from .. import passes
 from . import expert_tiles
-from .config import FP8_ROUTES, Config, grid_of, most_stages, takes_x_as_it_is, why_illegal
+from .config import FP8_ROUTES, Config, for_transposed, grid_of, most_stages, takes_x_as_it_is, why_illegal
 
 
 class Tile(NamedTuple):
@@ -167,9 +167,12 @@ def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
             block_k=block_k,
             groups=tile.groups,
             splits=splits,
+            stages=tile.stages[resident - 1],
             resident=resident,
         )
-        config = config._replace(stages=max(min(most_stages(config, problem), tile.stages[resident - 1]), 1))
+        if problem.transposed and tile.groups > 1:
+            config = for_transposed(config)
+        config = config._replace(stages=max(min(most_stages(config, problem), config.stages), 1))
         if why_illegal(config, problem, target) is None:
             yield config
             if splits > 1 and tiles > target.units * resident:

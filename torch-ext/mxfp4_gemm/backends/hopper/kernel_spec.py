@@ -42,6 +42,7 @@ class KernelSpec(NamedTuple):
     # The operands:
     n: int
     k: int
+    transposed: bool
     experts: bool
     matrices: int  # of a layer of experts
     gathers: bool
@@ -148,6 +149,7 @@ def kernel_spec(problem: Problem, config: Config, span: int, x: Operand, x_colum
     spec = _Constants(
         n=problem.n,
         k=problem.k,
+        transposed=problem.transposed,
         experts=experts,
         matrices=problem.stack.matrices if problem.stack and in_layer else 0,
         gathers=problem.x.gather,

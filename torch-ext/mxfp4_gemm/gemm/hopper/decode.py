@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 
 from ..addresses import scale_offsets
 from ..bit_decode import BF16_HEADROOM, LARGEST_FP16_EXPONENT, as_unscaled_bf16, as_unscaled_fp16
-from . import layouts
+from . import layouts, transposed
 from .fp8 import E5M2_SPAN, look_up
 from .layouts import indices
 
@@ -130,13 +130,8 @@ def load_scales(
 
 
 @gluon.jit
-def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    first, second, third, fourth = as_unscaled_fp16(words) if SPEC.fp16 else as_unscaled_bf16(words)
-    pairs = gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(words.shape[0], 4, 4 * words.shape[2])
-    scales = _twice(_twice(scales))
-    if HALF is not None:
-        pairs = _pick(pairs, HALF, 2)
-        scales = _pick(scales, HALF, 2)
+def _scaled(pairs: gl.tensor, low: gl.tensor, high: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Pairs of unscaled floats, times a factor for each half."""
     if not (SPEC.fp16 or SPEC.moderate_scales):
         # 2^126 times the scale may not be a bf16, so they are applied one after the other.
         pairs = gl.inline_asm_elementwise(
@@ -148,15 +143,37 @@ def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl
             pack=1,
         )
     return gl.inline_asm_elementwise(
-        "{ .reg .b32 factor; mov.b32 factor, {$2, $2}; mul.rn.f16x2 $0, $1, factor; }"
+        "{ .reg .b32 factor; mov.b32 factor, {$2, $3}; mul.rn.f16x2 $0, $1, factor; }"
         if SPEC.fp16
-        else "{ .reg .b32 factor; mov.b32 factor, {$2, $2}; mul.rn.bf16x2 $0, $1, factor; }",
-        "=r,r,h",
-        [pairs, scales],
+        else "{ .reg .b32 factor; mov.b32 factor, {$2, $3}; mul.rn.bf16x2 $0, $1, factor; }",
+        "=r,r,h,h",
+        [pairs, low, high],
         gl.int32,
         is_pure=True,
         pack=1,
     )
+
+
+@gluon.jit
+def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    first, second, third, fourth = as_unscaled_fp16(words) if SPEC.fp16 else as_unscaled_bf16(words)
+    pairs = gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(words.shape[0], 4, 4 * words.shape[2])
+    scales = _twice(_twice(scales))
+    if HALF is not None:
+        pairs = _pick(pairs, HALF, 2)
+        scales = _pick(scales, HALF, 2)
+    return _scaled(pairs, scales, scales, SPEC)
+
+
+@gluon.jit
+def _from_transposed(words: gl.tensor, scales: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    first, second = transposed.unscaled(words)
+    near, far, factors = _factors(scales, 0x4140, 0, SPEC), _factors(scales, 0x4342, 0, SPEC), ()
+    for row in gl.static_range(2):
+        both = gl.join(near[row], far[row]).reshape(words.shape)
+        factors += (gl.convert_layout(both, first.type.layout, assert_trivial=True),)
+    pairs = gl.join(_scaled(first, factors[0], factors[1], SPEC), _scaled(second, factors[0], factors[1], SPEC))
+    return pairs.permute(0, 3, 1, 2).reshape(SPEC.rows, 4, words.shape[2])
 
 
 @gluon.jit
@@ -169,13 +186,16 @@ def _to_e5m2(words: gl.tensor, binades: gl.tensor) -> gl.tensor:
 @gluon.jit
 def decode(words: gl.tensor, scales: gl.tensor, PART: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """One part of a step's weights: (rows, SPEC.part)."""
-    WORDS: gl.constexpr = max(SPEC.part // 32, 1)
-    words = _pick(words, PART * SPEC.part // (32 * WORDS), WORDS)
-    scales = _pick(scales, PART * SPEC.part // (32 * WORDS), WORDS)
-    if SPEC.fp8:
-        return _to_e5m2(words, scales)
+    if SPEC.transposed:
+        return _from_transposed(_pick(words, PART, SPEC.part // 8), _pick(scales, PART, SPEC.part // 16), SPEC)
     else:
-        return _to_halves(words, scales, PART % 2 if SPEC.part == 16 else None, SPEC)
+        WORDS: gl.constexpr = max(SPEC.part // 32, 1)
+        words = _pick(words, PART * SPEC.part // (32 * WORDS), WORDS)
+        scales = _pick(scales, PART * SPEC.part // (32 * WORDS), WORDS)
+        if SPEC.fp8:
+            return _to_e5m2(words, scales)
+        else:
+            return _to_halves(words, scales, PART % 2 if SPEC.part == 16 else None, SPEC)
 
 
 @gluon.jit

@@ -103,7 +103,9 @@ def hopper_kernel(
         m=m,
         scratch=scratch,
     )
-    if not SPEC.experts and segments.count(work, SPEC) > 0:  # memory then works while the warps are set up
+    if (
+        not (SPEC.experts or SPEC.transposed) and segments.count(work, SPEC) > 0
+    ):  # memory then works while the warps are set up
         prefetch.weights(operands, segments.segment(0, work, operands, stack, SPEC), SPEC.prefetch_k, SPEC)
     stages = ring.allocate(x.dtype.element_ty, SPEC)
     gl.warp_specialize(

@@ -39,6 +39,20 @@ def by_run(rows: int, runs: int, mma_sync: bool) -> gl.DistributedLinearLayout:
 
 
 @gluon.constexpr_function
+def transposed_halves(rows: int) -> gl.DistributedLinearLayout:
+    """(rows, 16 bits) of two blocks, as `ldmatrix.trans` deals them. Two warps take each block."""
+    registers, lanes = [[row, 0] for row in (1, *_powers(8, rows))], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 0], [0, 8]], [], [rows, 16])
+
+
+@gluon.constexpr_function
+def transposed_scales() -> gl.DistributedLinearLayout:
+    """A word for each of 128 rows, in every warp. A lane has the four rows that a thread has in one instruction."""
+    lanes = [[row, 0] for row in (2, 4, 16, 32, 64)]
+    return gl.DistributedLinearLayout([[1, 0], [8, 0]], lanes, [[0, 0], [0, 0]], [], [128, 1])
+
+
+@gluon.constexpr_function
 def x_by_quarter(tokens: int, columns: int) -> gl.DistributedLinearLayout:
     """Each warp has a quarter of the columns, as the right operand of `mma.sync`."""
     registers = [[0, column] for column in [1, *_powers(8, columns // 4)]] + [[row, 0] for row in _powers(8, tokens)]
@@ -109,6 +123,18 @@ def shared_words(rows: int, columns: int, addressing: gl.constexpr) -> gl.Shared
         bases, covered = [[0, 4], [0, 8], [0, 16], [1, 0], [2, 16], [4, 0], [8, 0]], 32
     rest = [[row, 0] for row in _powers(16, rows)] + [[0, column] for column in _powers(covered, columns)]
     return gl.SharedLinearLayout([[0, 1], [0, 2], *bases, *rest], alignment=128)
+
+
+@gluon.constexpr_function
+def shared_transposed_halves() -> gl.SwizzledSharedLayout:
+    """A block of each of eight rows shares no bank."""
+    return gl.SwizzledSharedLayout(8, 4, 2, [1, 0])
+
+
+@gluon.constexpr_function
+def shared_transposed_scales() -> gl.SharedLinearLayout:
+    """In the order of `transposed_scales`."""
+    return gl.SharedLinearLayout([[row, 0] for row in (1, 8, 2, 4, 16, 32, 64)], alignment=128)
 
 
 @gluon.constexpr_function

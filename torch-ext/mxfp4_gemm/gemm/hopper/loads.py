@@ -159,6 +159,26 @@ def _copy_scales(
 
 
 @gluon.jit
+def _copy_transposed(
+    tile: gl.shared_memory_descriptor,
+    scale_tile: gl.shared_memory_descriptor,
+    w: gl.tensor,
+    scales: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """For `transposed.py`. The weights' columns are padded to whole tiles."""
+    rows, halves = indices(SPEC.block_k, tile.shape[1], layouts.coalesced(tile.shape[1], 8, 2))
+    corner = (w + data_offsets(row.to(gl.int64), column // 2, SPEC.w)).to(gl.pointer_type(gl.int16))
+    pointers = corner + (data_offsets(rows.to(gl.int64), 0, SPEC.w) >> 1) + halves
+    _copy(tile, gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, 8]), mask=rows < SPEC.k - row)
+    rows, _ = indices(SPEC.block_k, 1, layouts.coalesced(1, 1, 1))
+    corner = (scales + scale_offsets(row.to(gl.int64), column // 128 * 4, SPEC.w_scales)).to(gl.pointer_type(gl.int32))
+    _copy(scale_tile, corner + (scale_offsets(rows.to(gl.int64), 0, SPEC.w_scales) >> 2), mask=rows < SPEC.k - row)
+
+
+@gluon.jit
 def _load_piece(
     operands: Operands,
     output: gl.tuple,
@@ -184,8 +204,12 @@ def _load_piece(
             _copy_x_by_maps(operands, ring, stage, piece.first_m, k, SPEC)
         for warpgroup in gl.static_range(SPEC.warpgroups):
             row = piece.first_n + warpgroup * SPEC.rows
-            _copy_weights(ring.w.index(stage * SPEC.warpgroups + warpgroup), w, row, k, SPEC)
-            _copy_scales(ring.scales.index(stage * SPEC.warpgroups + warpgroup), w_scales, row, k, SPEC)
+            slot = stage * SPEC.warpgroups + warpgroup
+            if SPEC.transposed:
+                _copy_transposed(ring.w.index(slot), ring.scales.index(slot), w, w_scales, k, row, SPEC)
+            else:
+                _copy_weights(ring.w.index(slot), w, row, k, SPEC)
+                _copy_scales(ring.scales.index(slot), w_scales, row, k, SPEC)
         if not SPEC.keeps_x or done < SPEC.stages // SPEC.steps:
             _copy_x_by_rows(operands, ring, stage, addresses, piece.height, k, SPEC)
         async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from . import layouts, mma_sync
+from . import layouts, mma_sync, transposed
 from .decode import as_operand, decode, load_scales, load_words
 from .records import PipelineState, Ring
 from .ring import advance, x_rows
@@ -47,8 +47,13 @@ def _receive(
     mbarrier.wait(ring.filled.index(state.stage), state.phase)
     if not (SPEC.overhang or SPEC.mma_sync):
         hopper.fence_async_shared()  # `wgmma` reads x through another proxy than `cp.async` wrote it
-    scales = load_scales(ring.scales.index(state.stage * SPEC.warpgroups + WARPGROUP), k, row_scales, SPEC)
-    return load_words(ring.w.index(state.stage * SPEC.warpgroups + WARPGROUP), SPEC), scales
+    slot = state.stage * SPEC.warpgroups + WARPGROUP
+    if SPEC.transposed:
+        scales = transposed.load_scales(ring.scales.index(slot), WARPGROUP)
+        return transposed.load_words(ring.w.index(slot)), scales
+    else:
+        scales = load_scales(ring.scales.index(slot), k, row_scales, SPEC)
+        return load_words(ring.w.index(slot), SPEC), scales
 
 
 @gluon.jit

@@ -7,12 +7,12 @@ from ..addresses import element, row_scale_offsets
 from ..bit_decode import BF16_HEADROOM, FP16_SCALE
 from ..epilogue import column_bias, finish, quantized, results
 from ..schedule import rows_of_y
-from . import layouts
+from . import layouts, transposed
 from .fp8 import E5M2_SCALE, power_of_two
 from .layouts import indices
 from .records import Operands, Segment
 
-_FEWEST_TOKENS, _HIDDEN_AT_ONCE = gl.constexpr(8), gl.constexpr(2048)
+_FEWEST_TOKENS, _STAGED_BITS = gl.constexpr(8), gl.constexpr(8 * 4096)
 _SAFE_EXPONENT = gl.constexpr(76)  # FP8's accumulators lie within 2^-30 and 2^50
 
 
@@ -52,7 +52,7 @@ def load_bias(
 
 
 @gluon.jit
-def _store_hidden(
+def _store_staged(
     tile: gl.tensor,
     START: gl.constexpr,
     segment: Segment,
@@ -61,12 +61,12 @@ def _store_hidden(
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    """A warp has at most a sector of each row, so hidden values pass through shared memory, some tokens at a time."""
+    """Through shared memory, some tokens at a time, for results of which a thread has no two neighbours."""
     TOKENS: gl.constexpr = tile.shape[0]
-    if tile.numel > _HIDDEN_AT_ONCE:
+    if tile.numel * tile.dtype.primitive_bitwidth > _STAGED_BITS >> SPEC.transposed:
         upper, lower = gl.split(tile.reshape(2, TOKENS // 2, tile.shape[1]).permute(1, 2, 0))
-        _store_hidden(upper, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
-        _store_hidden(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC, EPILOGUE)
+        _store_staged(upper, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
+        _store_staged(lower, START + TOKENS // 2, segment, output, WARPGROUP, SPEC, EPILOGUE)
     else:
         LAYOUT: gl.constexpr = layouts.coalesced(tile.shape[1], 8, 4)
         tokens, features = indices(TOKENS, tile.shape[1], LAYOUT)
@@ -74,6 +74,8 @@ def _store_hidden(
         first = gl.multiple_of((segment.first_n + WARPGROUP * SPEC.rows) // COLUMNS, tile.shape[1])
         pointers = element(output.y, segment.first_m + START + tokens, first + features)
         inside = (START + tokens < segment.height) & (first + features < SPEC.n // COLUMNS)
+        if SPEC.overhang:
+            inside &= START + tokens >= segment.skipped
         stored = quantized(gl.convert_layout(tile, LAYOUT), EPILOGUE)
         gl.store(pointers, gl.convert_layout(stored, LAYOUT, assert_trivial=True), mask=inside)
 
@@ -130,16 +132,10 @@ def finish_subtile(
         present & (columns < SPEC.n),
     )
     addend = None if bias is None else gl.convert_layout(bias, gl.SliceLayout(0, RESULTS), assert_trivial=True)[None, :]
-    if SPEC.stores_hidden:
-        hidden = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
-        _store_hidden(
-            hidden,
-            layouts.subtile_start(SPEC.block_m, accumulator.shape[1]),
-            segment,
-            output,
-            WARPGROUP,
-            SPEC,
-            EPILOGUE,
-        )
+    if SPEC.stores_hidden or SPEC.transposed:
+        tile = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
+        START: gl.constexpr = layouts.subtile_start(SPEC.block_m, accumulator.shape[1])
+        tile = transposed.in_order(tile) if SPEC.transposed else tile
+        _store_staged(tile, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
     else:
         finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)

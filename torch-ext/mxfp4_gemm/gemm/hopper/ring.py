@@ -18,20 +18,25 @@ def _allocate_x(X_TYPE: gl.constexpr, TOKENS: gl.constexpr, SPEC: gl.constexpr) 
 
 @gluon.jit
 def allocate(X_TYPE: gl.constexpr, SPEC: gl.constexpr) -> Ring:
-    WORDS: gl.constexpr = SPEC.block_k // 8
-    SCALE_WORDS: gl.constexpr = SPEC.block_k // (128 if SPEC.scale_read == "runs" else 32)
     x_tiles = ()
     for power in gl.static_range(8, 2, -1):
         if SPEC.block_m >> power & 1:
             x_tiles += (_allocate_x(X_TYPE, 1 << power, SPEC),)
-    w_tiles = gl.allocate_shared_memory(
-        gl.int32, [SPEC.stages * SPEC.warpgroups, SPEC.rows, WORDS], layouts.shared_words(SPEC.rows, WORDS, SPEC.w)
-    )
-    scale_tiles = gl.allocate_shared_memory(
-        gl.int32,
-        [SPEC.stages * SPEC.warpgroups, SPEC.rows, SCALE_WORDS],
-        layouts.shared_scales(SCALE_WORDS, SPEC.w_scales),
-    )
+    SLOTS: gl.constexpr = SPEC.stages * SPEC.warpgroups
+    if SPEC.transposed:
+        w_tiles = gl.allocate_shared_memory(
+            gl.int16, [SLOTS, SPEC.block_k, SPEC.rows // 4], layouts.shared_transposed_halves()
+        )
+        scale_tiles = gl.allocate_shared_memory(gl.int32, [SLOTS, SPEC.block_k, 1], layouts.shared_transposed_scales())
+    else:
+        WORDS: gl.constexpr = SPEC.block_k // 8
+        SCALE_WORDS: gl.constexpr = SPEC.block_k // (128 if SPEC.scale_read == "runs" else 32)
+        w_tiles = gl.allocate_shared_memory(
+            gl.int32, [SLOTS, SPEC.rows, WORDS], layouts.shared_words(SPEC.rows, WORDS, SPEC.w)
+        )
+        scale_tiles = gl.allocate_shared_memory(
+            gl.int32, [SLOTS, SPEC.rows, SCALE_WORDS], layouts.shared_scales(SCALE_WORDS, SPEC.w_scales)
+        )
     filled = gl.allocate_shared_memory(gl.int64, [SPEC.stages, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [SPEC.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(SPEC.stages):
