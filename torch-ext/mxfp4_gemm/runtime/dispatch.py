@@ -27,11 +27,14 @@ _CONVERTED: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def is_eager(tensors: Tensors, out: Tensor | None) -> bool:
-    """Whether to skip torch's dispatcher. It costs more host time than a launch, but tracers and autograd need it."""
+def is_eager(tensors: Tensors, out: Tensor | None, records: bool = False) -> bool:
+    """Whether to skip torch's dispatcher. It costs more host time than a launch, but tracers need it.
+
+    So does autograd, unless the caller `records` for that itself.
+    """
     if compat.is_traced():
         return False
-    recording = torch.is_grad_enabled()
+    recording = not records and torch.is_grad_enabled()
     for tensor in tensors.values() if out is None else (*tensors.values(), out):
         if tensor is not None and (
             type(tensor) not in _PLAIN or tensor.is_neg() or (recording and tensor.requires_grad)
@@ -73,7 +76,8 @@ class Op:
     def __init__(
         self, name: str, *, schema: str, run: Callable[..., Any], fake: Callable[..., Any], writes: bool = False
     ) -> None:
-        self._run, self._differentiable = run, False
+        self._run = run
+        self._recorded: Callable[..., Tensor] | None = None  # an eager call that autograd follows
         self._parameters = re.findall(r" (\w+)(?:,|\) ->)", schema)
         self._returning = torch.library.custom_op(
             add_op_namespace_prefix(name), lambda *values: run(*self._unflatten(values)), mutates_args=(), schema=schema
@@ -114,21 +118,35 @@ class Op:
         wants a gradient, and the result's gradient. It returns theirs, by key.
         """
 
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            ctx.options, tensors = self._unflatten(inputs)
+        run = self._run
+
+        def save(ctx: Any, options: Options, tensors: Tensors, keys: Iterable[str]) -> None:
+            """`keys` names the function's arguments."""
+            ctx.options, ctx.arguments, ctx.keys = options, keys, list(kept := saved(options, tensors))
             ctx.dtypes = {key: tensor.dtype for key, tensor in tensors.items() if tensor is not None}
-            ctx.keys = list(kept := saved(ctx.options, tensors))
             ctx.save_for_backward(*kept.values())
 
-        def by_parameter(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-            wanted = {key for key, wants in zip(self._parameters, ctx.needs_input_grad, strict=True) if wants is True}
+        def by_argument(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+            wanted = {key for key, wants in zip(ctx.arguments, ctx.needs_input_grad, strict=True) if wants is True}
             found = backward(
                 ctx.options, dict(zip(ctx.keys, ctx.saved_tensors, strict=True)), ctx.dtypes, wanted, gradient
             )
-            return tuple(found[key].to(ctx.dtypes[key]) if key in wanted else None for key in self._parameters)
+            return tuple(found[key].to(ctx.dtypes[key]) if key in wanted else None for key in ctx.arguments)
 
-        self._returning.register_autograd(by_parameter, setup_context=setup_context)
-        self._differentiable = True
+        class Recorded(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, call: tuple[Options, Tensors, list[str]], *_: Tensor) -> Tensor:
+                options, tensors, keys = call
+                save(ctx, options, tensors, ("call", *keys))
+                return run(options, tensors)
+
+            backward = staticmethod(by_argument)  # type: ignore[assignment]
+
+        self._returning.register_autograd(
+            by_argument,
+            setup_context=lambda ctx, inputs, output: save(ctx, *self._unflatten(inputs), self._parameters),
+        )
+        self._recorded = Recorded.apply
 
     def _unflatten(self, values: tuple[Any, ...]) -> tuple[Options, Tensors]:
         tensors = dict(zip(self._parameters, values, strict=True))
@@ -144,7 +162,10 @@ class Op:
             result = self._run(options, tensors, out)
             torch.autograd.graph.increment_version(out)
             return result
-        values, keeps_history = [], self._differentiable and out is None
+        values, keeps_history = [], self._recorded and out is None
+        if self._recorded and keeps_history and is_eager(tensors, None, records=True):
+            keys = [key for key, tensor in tensors.items() if tensor is not None and tensor.requires_grad]
+            return self._recorded((options, tensors, keys), *map(tensors.get, keys))
         for name in self._parameters:
             if name not in tensors:
                 values.append(
