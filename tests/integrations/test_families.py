@@ -53,7 +53,7 @@ def case(tmp_path_factory):
             return errors.sort(descending=True).values[ties:].norm() / expected["logits"].norm()
 
         def open_like(path=folder, **options):
-            return integration.from_pretrained(path, auto_class=kind, **options)
+            return integration.from_pretrained(path, **options)
 
         return SimpleNamespace(folder=folder, open=open_like, distance=distance)
 
@@ -80,7 +80,7 @@ def kernels(monkeypatch):
     def stand_in():
         found = SimpleNamespace(matmul=matmul, grouped_matmul=grouped_matmul)
         monkeypatch.setattr(module, "load_finegrained_fp8_kernel", lambda: found)
-        monkeypatch.setenv("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1")
+        monkeypatch.setattr(module, "is_deepgemm_loadable", lambda: False)
         monkeypatch.setattr(fp8_layers, "has_fp8", lambda device: True)
 
     monkeypatch.setattr(module, "load_finegrained_fp8_kernel", unreachable)
@@ -213,6 +213,14 @@ def test_a_chosen_product_is_not_saved_silently(case, tmp_path):
     with pytest.warns(UserWarning, match="keeps its writer's config"):
         case("quark-attnfp8").open(quantize_input=False).save_pretrained(tmp_path)
     assert not differences(WRITTEN["quark-attnfp8"], tmp_path)
+
+
+def test_a_new_head_takes_the_old_ones_place(tmp_path):
+    source, kind = WRITTEN["mlx-qwen3moe"], library("transformers").AutoModelForSequenceClassification
+    model = integration.from_pretrained(source, auto_class=kind)
+    model.save_pretrained(tmp_path)
+    assert differences(source, tmp_path) == {"architectures", "lm_head.scales", "lm_head.weight", "score.weight"}
+    assert torch.equal(logits(integration.from_pretrained(tmp_path, auto_class=kind)), logits(model))
 
 
 def test_floats_keep_the_checkpoints_dtype(case, tmp_path):

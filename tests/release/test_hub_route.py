@@ -85,7 +85,7 @@ def test_three_lines_open_and_quantise(tmp_path):
     torch.manual_seed(0)
     source, tokens, device = tiny("llama"), torch.arange(3, 27).view(2, 12), DEVICES[-1]
     source.save_pretrained(tmp_path / "float")
-    names = "llmcompressor-gptoss", "llmcompressor-mixtral", "quark-a16"
+    names = "llmcompressor-gptoss", "llmcompressor-mixtral", "quark-a16", "mixed/llmcompressor-fp8dynamic"
     writers = {str(CHECKPOINTS / name): torch.load(CHECKPOINTS / name / "expected.pt") for name in names}
     pages = {page: block_of(page, "from_pretrained", device) for page in ("README.md", "CARD.md")}
     assert all(len([line for line in lines.splitlines() if line]) == 3 for lines in pages.values())

@@ -15,7 +15,7 @@ _MXFP4 = "fp4", "mxfp4"
 
 def read(config: Config) -> Findings:
     others = [f"{config[key]} ({key})" for key in _FORMAT_KEYS if str(config.get(key) or "fp4").lower() not in _MXFP4]
-    others += [f"in blocks of {config[key]} ({key})" for key in _BLOCK_KEYS if config.get(key) not in (None, BLOCK)]
+    others += [f"in blocks of {config[key]!r} ({key})" for key in _BLOCK_KEYS if config.get(key) not in (None, BLOCK)]
     # `activation_scheme` is that of the FP8 layers. Each engine chooses the experts' by its GPU.
     yield Scheme(inputs=UNQUANTISED, target=PACKED, weights=next(iter(others), None))
     yield Scheme(inputs="fp8", weights="fp8")

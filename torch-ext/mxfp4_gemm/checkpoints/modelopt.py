@@ -20,7 +20,7 @@ def read(config: Config) -> Findings:
     for target, scheme in (by_layer | experts).items():
         algorithm, size = str(scheme["quant_algo"]).upper(), scheme.get("group_size") or BLOCK
         if algorithm in _MXFP4_INPUTS:
-            weights = None if size == BLOCK else f"in blocks of {size}"
+            weights = None if size == BLOCK else f"in blocks of {size!r}"
             yield Scheme(inputs=_MXFP4_INPUTS[algorithm], target=by_glob(target), weights=weights)
         else:
             inputs = "fp8" if algorithm in _FP8_INPUTS else UNQUANTISED

@@ -82,10 +82,10 @@ class Matching:
         if key not in self._left:
             raise ValueError(f"state_dict lacks {key}. Is a shard missing?")
         piece = self._left.pop(key)
-        piece = piece.with_columns(shape[-1]) if isinstance(piece, Affine) else piece
+        fitted: Any = piece.with_columns(shape[-1]) if isinstance(piece, Affine) else piece
         name = piece.keys[0] if isinstance(piece, Quantized) else key
-        checks.exact_shape(name, piece, shape, " elements, as in the model")
-        return piece
+        checks.exact_shape(name, fitted, shape, " elements, as in the model")
+        return fitted
 
     def _in_parts(self, name: str, matrix: str, whole: Source) -> Source:
         """`whole`, with the pieces that the checkpoint has of it, if any. Older llm-compressor wraps experts' list."""

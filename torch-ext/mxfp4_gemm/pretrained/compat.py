@@ -25,6 +25,7 @@ class Transformers:
         # transformers may replace its own module, and the caller's then has only the submodules that it exports.
         modeling, loading = transformers.modeling_utils, transformers.core_model_loading
         self.config_class, self.auto_config = transformers.PreTrainedConfig, transformers.AutoConfig
+        self._causal, self._with_images = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
         self.quantizer_class = transformers.quantizers.HfQuantizer
         self.has_accelerate = transformers.utils.is_accelerate_available
         self.progress_bar = transformers.logging.tqdm
@@ -38,6 +39,12 @@ class Transformers:
         self._rename, self._revert = loading.rename_source_key, loading.revert_weight_conversion
         patches = transformers.quantizers.base.MODULES_TO_PATCH_FOR_QUANTIZATION.items()
         self._rebuilt = {kind for kind, patch in patches if "compressed-tensors" in patch["quantization_methods"]}
+
+    def class_for(self, config: Any, auto_class: Any) -> Any:
+        """`auto_class`, unless that is the default and the model is known only with its vision tower, as Step is."""
+        causal, with_images = (type(config) in each._model_mapping for each in (self._causal, self._with_images))
+        causal |= self._causal.__name__ in (getattr(config, "auto_map", None) or ())
+        return self._with_images if auto_class is self._causal and with_images and not causal else auto_class
 
     def usual_conversions(self, model: Any) -> list[Any]:
         """From the names of the model's published checkpoints to its own."""

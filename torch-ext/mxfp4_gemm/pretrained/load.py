@@ -40,7 +40,8 @@ def _one_device(device_map: Any) -> str | None:
 
 def _config(library: compat.Transformers, name: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """With the arguments that are not its entries."""
-    stored, rest = library.config_class.get_config_dict(name, **kwargs)
+    options = {key: value for key, value in kwargs.items() if key != "trust_remote_code"}
+    stored, rest = library.config_class.get_config_dict(name, **options)
     if not mimo.is_published(stored):
         return library.auto_config.from_pretrained(name, return_unused_kwargs=True, **kwargs)
     kind = type(library.auto_config.for_model(mimo.MODEL_TYPE))
@@ -61,6 +62,7 @@ def load(
         own = {key: kwargs.pop(key) for key in _MODEL_OPTIONS if key in kwargs}
         config, unused = _config(library, config, kwargs)
         kwargs = {key: value for key, value in unused.items() if key in kwargs} | hub | own
+    auto_class = library.class_for(config, auto_class)
     # An Auto class may pass on only a part of the config.
     choices = choices.taking(config := copy.deepcopy(config))
     if not choices.stated or method_of(choices.stated) == modelopt.METHOD:

@@ -52,7 +52,7 @@ def fused(model: Any, tensors: Tensors) -> Tensors:
 
 def split(model: Any, tensors: Tensors) -> Tensors:
     """From what `fused` gives. Its rows are in one shard for each head of full attention, with blocks of its own."""
-    shards, parts = model.config.num_key_value_heads, {}
+    shards, parts = model.config.num_key_value_heads, Tensors()
     for key, match in ((key, match) for key in tensors if (match := _FUSED.fullmatch(key))):
         data, scales = tensors[key], tensors[key + _SCALES]
         attention = model.base_model.layers[int(match[1])].self_attn

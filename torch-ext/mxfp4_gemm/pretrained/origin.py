@@ -20,7 +20,7 @@ from ..models.sources import Source
 from ..nn.packed import PackedModule
 from . import compat, files, mimo
 from .choices import CONFIG_KEYS, Choices
-from .unused import forms_of
+from .unused import forms_of, has_another_head
 
 
 class Origin(TypedDict):
@@ -80,6 +80,8 @@ def _config_files(model: Any, origin: Origin, choices: Choices) -> dict[str, Any
     read = type(model.config).from_dict(copy.deepcopy(mimo.translated(stored) if mimo.is_published(stored) else stored))
     config = _merged(stored, *(json.loads(each.to_json_string(use_diff=False)) for each in (read, model.config)))
     config.setdefault("model_type", model.config.model_type)
+    if has_another_head(model):
+        config["architectures"] = [type(model).__name__]
     if choices.stated != (Choices().taking(read).stated or origin["files"].get(modelopt.FILE)):  # it is the caller's
         config[CONFIG_KEYS[0]] = entries_of(choices.stated or {})
     return origin["files"] | {files.CONFIG: config}

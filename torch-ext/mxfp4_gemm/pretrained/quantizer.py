@@ -88,7 +88,6 @@ class Quantizer:
             (model, tensors), self._loading = self._loading, None
             kept, dropped = unused(self.library, model, tensors, conversions)
             self._unused, self._passed_over = {key: tensors.pop(key) for key in kept}, {*(kept | dropped).values()}
-            self._has_dropped = bool(dropped)
             for key in dropped:
                 del tensors[key]
             if isinstance(self._job, Opening):
@@ -139,8 +138,7 @@ class Quantizer:
         # They stay in their mapped files, as such a head may be larger than the host's memory.
         model._unused_tensors, self._unused = model._unused_tensors | self._unused, {}
         self._record = model.config.quantization_config
-        # Under another head, the checkpoint's config would be untrue.
-        if isinstance(job, Opening) and not (drawn or resized or self._has_dropped):
+        if isinstance(job, Opening):
             self._origin = job.origin(self._files)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
