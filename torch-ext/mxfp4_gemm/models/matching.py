@@ -17,7 +17,7 @@ from . import floats, record
 from .replace import Layer
 from .sources import Source
 
-FP8_SCALES = "weight_scale_inv"  # transformers' FP8 layers have this beside their weight
+_FP8_SCALES = "weight_scale_inv"  # transformers' FP8 layers have this beside their weight
 # For each matrix, the parts that it may be stored in.
 _PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("fc1", "fc3"), ("gate_up_proj",)),
@@ -130,13 +130,13 @@ class Matching:
         self._left[key] = source
 
     def _keep_unpacked(self, layer: Layer, name: str, matrix: str, source: Source) -> None:
-        key, scales = join(name, matrix), getattr(layer.module, FP8_SCALES, None)
+        key, scales = join(name, matrix), getattr(layer.module, _FP8_SCALES, None)
         piece = source.pieces.get(key) if source.rotation is None else None
         if isinstance(piece, Tensor):
             self._left[key] = piece.mT if layer.transposed else piece
         elif isinstance(piece, Fp8) and scales is not None:
             stored = piece.scales.to(scales.dtype)
-            self._left |= {key: piece.data, join(name, FP8_SCALES): stored if scales.dim() else stored.squeeze()}
+            self._left |= {key: piece.data, join(name, _FP8_SCALES): stored if scales.dim() else stored.squeeze()}
         else:
             self._expand(key, source, layer.obstacle or "only some of its weights are MXFP4")
 

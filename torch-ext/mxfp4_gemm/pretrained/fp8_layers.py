@@ -1,7 +1,7 @@
 """Hands a checkpoint's FP8 layers to transformers' own modules, where those run. The rest are expanded to floats."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from ..checkpoints.other_formats import Fp8
 from ..checkpoints.recipe import Recipe
 from ..checkpoints.targets import LINEAR
 from ..formats.sizes import cdiv
-from ..models.matching import FP8_SCALES
 from ..models.replace import Layer, find_layers
 from . import compat
 
@@ -43,13 +42,14 @@ def hand_over(
     weights: Mapping[str, tuple[str, Fp8]],
     devices: Mapping[str, torch.device],
     recipe: Recipe,
-) -> None:
+) -> Callable[[nn.Module], None] | None:
     """Swaps in empty modules. `weights` has each FP8 weight, and its name in the checkpoint, by that in the model.
 
-    The modules round their inputs to FP8, so they take only layers whose writer does.
+    The modules round their inputs to FP8, so they take only layers whose writer does. If there are any, it
+    returns what to call with the model once they are on their devices.
     """
     if recipe.rotations or not any(has_fp8(devices[name]) for name in weights if name in devices):
-        return
+        return None
     found = {}
     for layer in find_layers(model):
         name, *other_names = layer.names
@@ -58,12 +58,12 @@ def hand_over(
             if recipe.has_fp8_inputs([name, stored_name, LINEAR]) and (arguments := _arguments(layer, weight)):
                 found[name] = arguments
     if not found:
-        return
+        return None
     try:
         modules = compat.fp8_modules(library)
     except Exception as error:  # the hub's client has classes of its own
         warnings.warn(f"transformers can't load its FP8 kernels ({error}), so no layer stays FP8", stacklevel=2)
-        return
+        return None
     for name, arguments in found.items():
         old = model.get_submodule(name)
         with torch.device("meta"):
@@ -71,9 +71,4 @@ def hand_over(
             new = kind(has_bias=old.bias is not None, **arguments).requires_grad_(False)
         new.bias = old.bias
         model.set_submodule(name, new.train(old.training))
-
-
-def settle(library: compat.Transformers, model: nn.Module) -> None:
-    """Once they are on their devices."""
-    if any(hasattr(module, FP8_SCALES) for module in model.modules()):
-        compat.fp8_modules(library).settle(model)
+    return modules.settle

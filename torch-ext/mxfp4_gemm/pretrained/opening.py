@@ -115,9 +115,10 @@ class Opening:
         stored = {key: self._keys[key] for key in self._left}
         devices = self._restore()
         model.config.quantization_config = choices.stated
-        self._floats = list(state)
+        self._floats, settle = list(state), None
         if choices.stated and choices.quantize_input is not False and (weights := self._fp8_weights()):
-            fp8_layers.hand_over(self._library, model, weights, devices, Recipe([choices.stated], choices.product()))
+            recipe = Recipe([choices.stated], choices.product())
+            settle = fp8_layers.hand_over(self._library, model, weights, devices, recipe)
         bar, seen = self._library.progress_bar(total=len(devices), desc="Packing MXFP4 layers"), set()
 
         def device_of(name: str) -> torch.device:
@@ -134,7 +135,8 @@ class Opening:
                 device=device_of,
                 rename=lambda key: stored.get(key, key),
             )
-        fp8_layers.settle(self._library, model)
+        if settle:
+            settle(model)
 
     def origin(self, files: dict[str, Any]) -> Origin | None:
         """After `finish`. None where compressed-tensors' format, or gpt-oss's, holds all that the checkpoint does."""
