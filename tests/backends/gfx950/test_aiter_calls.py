@@ -4,7 +4,7 @@ import pytest
 
 import aiter_calls
 import calls
-from aiter_calls import BF16, FP4, FP8
+from aiter_calls import BF16, FP4, FP8, both_gate_modes
 from mxfp4_gemm.backends import cdna4
 
 from .cases import kernels
@@ -21,7 +21,6 @@ from .device import mi300, mi355x
             pytest.param(chip, gate_mode, "clamped", product, tokens, marks=pytest.mark.sweep)
             for chip, gate_mode, product, tokens in [
                 (mi355x, "separated", BF16, 100),
-                (mi355x, "separated", FP8, 3),
                 (mi355x, "interleave", FP8, 100),
                 (mi355x, "interleave", FP4, 100),
                 (mi300, "interleave", FP8, 100),
@@ -44,7 +43,20 @@ def test_a_layer_in_the_largest_tiles(force, gate_mode, mode, quant_dtype_a):
     assert "quadrants" in kernels(runs)
 
 
-@pytest.mark.parametrize("chip, config", [(mi355x, None), (mi355x, {"NUM_KSPLIT": 2}), (mi300, None)])
+@pytest.mark.sweep
+@both_gate_modes
+@pytest.mark.parametrize("block_n", [32, 64, 256])
+def test_each_way_of_loading_scales(force, gate_mode, block_n):
+    """A tile has one group of 32 rows, or one of the gate's and one of up's, or reaches past the last."""
+    force("w4a4", "shuffled", 6, 384, 320, cdna4.Config(block_m=16, block_n=block_n, block_k=256), experts=3)
+    with mi355x() as runs:
+        aiter_calls.check_layer("cpu", gate_mode, "silu", FP4, 3)
+    assert next(run for run in runs if "LOOP" in run.launch.arguments).launch.arguments["LOOP"].block_n == block_n
+
+
+@pytest.mark.parametrize(
+    "chip, config", [(mi355x, {"NUM_KSPLIT": 2}), pytest.param(mi300, None, marks=pytest.mark.sweep)]
+)
 def test_gemm_a8wfp4(chip, config):
     with chip():
         aiter_calls.check_a8wfp4("cpu", 13, 131, 1056, place=calls.inset, config=config)

@@ -7,7 +7,7 @@ are never stored. Only a loop whose last steps overrun K masks anything.
 import triton
 import triton.language as tl
 
-from ..addresses import data_offsets, element, strided_scale_offsets, within_group
+from ..addresses import data_offsets, element, first_rows, stored_rows, strided_scale_offsets, within_group
 
 
 @triton.jit
@@ -90,12 +90,18 @@ def load_scales(
     Plain scales may be given other `rows` than those from `first` on.
     """
     blocks = k // 32 + tl.arange(0, STEP // 32)[None, :]
-    if ADDRESSING.layout == "shuffled" and not ADDRESSING.gate_run and ROWS % 32 == 0 and STEP % 256 == 0:
+    GATE_RUN: tl.constexpr = min(ADDRESSING.gate_run, 32)  # within a tile's groups
+    if ADDRESSING.layout == "shuffled" and ROWS % max(2 * GATE_RUN, 32) == 0 and STEP % 256 == 0:
         # 32 rows by 8 blocks make a run of 256 bytes, in which each lane finds its four scales in one word.
         place = k + tl.arange(0, STEP)[None, :]
-        offsets = _rows(first, count, ROWS, 32) * row_stride + within_group(place, column_stride, ADDRESSING)
+        groups = _rows(first, count, ROWS, 32)
+        if GATE_RUN == 32:
+            groups = stored_rows(first_rows(groups, 32, ADDRESSING), ADDRESSING) // 32
+        offsets = groups * row_stride + within_group(place, column_stride, ADDRESSING)
         tile = _load(scales + offsets, place < (LOOP.k + 255) // 256 * 256, LOOP, False)
         tile = tile.reshape(ROWS // 32, STEP // 256, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2).reshape(ROWS, STEP // 32)
+        if GATE_RUN:
+            tile = tile.reshape(ROWS // (2 * GATE_RUN), 2, GATE_RUN, STEP // 32).permute(0, 2, 1, 3).reshape(tile.shape)
     else:
         taken = _rows(first, count, ROWS, 1) if rows is None else rows
         offsets = strided_scale_offsets(taken, blocks, row_stride, column_stride, ADDRESSING)
