@@ -49,10 +49,17 @@ def stacks(arguments, gate_mode="separated", device="cpu"):
     return keywords
 
 
+def moved(value, device):
+    """As bytes, since the tests have torch fill new tensors, which it can't do for FP4."""
+    if not torch.is_tensor(value) or value.device == torch.device(device):
+        return value
+    return value.view(torch.uint8).to(device).view(value.dtype) if value.itemsize == 1 else value.to(device)
+
+
 def call(keywords, x, ids, weights, function=mx.fused_moe, **options):
     given = {"hidden_states": x, "topk_ids": ids.int(), "topk_weight": weights} | options
     device = keywords["w1"].device
-    return function(**keywords | {key: v.to(device) if torch.is_tensor(v) else v for key, v in given.items()})
+    return function(**keywords | {key: moved(value, device) for key, value in given.items()})
 
 
 def assert_layer(y, arguments, x, ids, weights, product, **options):
@@ -78,7 +85,7 @@ def check_a8wfp4(device, m, n, k, dtype=FP8, place=lambda tensor: tensor, **opti
     factors = torch.rand(m, 1, generator=generator) + 0.5
     factors[2:4] *= torch.tensor([[0.0], [-1.0]])[: len(factors[2:4])]
     y = place(torch.full((m, n), torch.nan, device=device))
-    x_there, data_there, *rest = (tensor.to(device) for tensor in (x, data, factors, scales))
+    x_there, data_there, *rest = (moved(tensor, device) for tensor in (x, data, factors, scales))
     assert mx.gemm_a8wfp4(x_there, data_there, y, *map(place, rest), **options) is y
     expected, magnitude = oracle.product(x.float(), data, scales, False)
     oracle.assert_close(y, expected * factors, magnitude * factors.abs())

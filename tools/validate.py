@@ -48,7 +48,7 @@ def _with_reasons_redacted(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _test_results(path: Path) -> dict[str, Any]:
-    counts, failures = Counter[str](), {}
+    counts, failures = Counter[str](), dict[str, list[str]]()
     for case in ElementTree.parse(path).iter("testcase"):
         outcome = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
         counts["passed" if outcome is None else outcome.tag] += 1

@@ -132,7 +132,7 @@ def test_gemm_a8wfp4_compiles_with_one_factor_for_all_rows(backend):
     torch.compiler.reset()
     x, factors = X.to(torch.float8_e4m3fn), backend.put(torch.tensor(0.3)).expand(4, 1)
     compiled = torch.compile(mx.gemm_a8wfp4, backend="aot_eager", fullgraph=True, dynamic=True)
-    y = compiled(*backend.put(x, W), None, factors, backend.put(S), torch.float16)
+    y = compiled(aiter_calls.moved(x, backend.device), backend.put(W), None, factors, backend.put(S), torch.float16)
     assert y.dtype == torch.float16
     oracle.assert_close(y, *(0.3 * each for each in oracle.product(x.float(), W, S, False)))
 

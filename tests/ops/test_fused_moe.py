@@ -1,7 +1,6 @@
 """aiter's `fused_moe` and the shuffles of its stacks."""
 
 import enum
-import types
 
 import pytest
 import torch
@@ -92,11 +91,11 @@ def test_no_tokens(backend):
 
 
 def test_hints_and_other_enums_change_nothing():
-    """aiter's are classes of pybind11, with a name and a value. vLLM doubles the padding of some layers."""
+    """aiter's are classes of pybind11, and no kind of `Enum`. vLLM doubles the padding of some layers."""
     expected = call(stacks(LAYER), *ROUTED, activation=ACT.Gelu)
     theirs = {
-        "activation": types.SimpleNamespace(name="Gelu", value=1),
-        "quant_type": types.SimpleNamespace(name="per_1x32", value=3),
+        "activation": type("ActivationType", (), {"value": 1})(),
+        "quant_type": type("QuantType", (), {"value": 3})(),
         "gate_mode": enum.Enum("GateMode", {"SEPARATED": "separated"}, type=str).SEPARATED,
     }
     hints = dict(hidden_pad=64, intermediate_pad=128, block_size_M=32, splitk=2, moe_sorting_dispatch_policy=1)
@@ -183,7 +182,8 @@ def test_one_compiled_graph_serves_every_count_of_tokens_and_both_products(backe
     torch.compiler.reset()
     keywords = stacks(LAYER, "interleave", backend.device)
     options = {"activation": ACT.Swiglu, "expert_mask": torch.tensor([1, 0, 1, 1, 0])}
-    compiled = torch.compile(mx.fused_moe, fullgraph=True, dynamic=True)
+    compiler = "aot_eager" if backend.name == "cpu" else "inductor"
+    compiled = torch.compile(mx.fused_moe, backend=compiler, fullgraph=True, dynamic=True)
     for tokens, product in (9, False), (40, False), (300, "fp8"):
         routed = layers.routed(LAYER, tokens, 2, among=5)
         with torch.compiler.set_stance("default" if tokens == 9 else "fail_on_recompile"):

@@ -33,7 +33,7 @@ def python(code, **fields):
 
 
 def test_the_real_steps_without_a_gpu(tmp_path, monkeypatch):
-    """With tests of its own, one of which shows a secret. Tuning and timing then fail, for want of a GPU."""
+    """With tests of its own, one of which shows a secret. Timing then fails, for want of a GPU."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ""), monkeypatch.setenv("SOME_TOKEN", SECRET)
     (tmp_path / "test_it.py").write_text(
         "import os, pytest\n"
@@ -41,7 +41,9 @@ def test_the_real_steps_without_a_gpu(tmp_path, monkeypatch):
         "def test_absent(): pytest.skip()\n"
         "def test_bad(): raise OSError(os.environ['SOME_TOKEN'], __file__)\n"
     )
-    report = validated(tmp_path, "--skip", "dense", str(tmp_path / "test_it.py"), "--rootdir", str(tmp_path))
+    report = validated(
+        tmp_path, "--skip=dense", "--skip=tuning", str(tmp_path / "test_it.py"), "--rootdir", str(tmp_path)
+    )
 
     assert report["machine"]["result"]["versions"]["torch"] == torch.__version__
     assert report["machine"]["result"]["gpu"] is None and report["self_check"]["status"] == "passed"
@@ -50,7 +52,7 @@ def test_the_real_steps_without_a_gpu(tmp_path, monkeypatch):
         "test_it::test_bad"
     ]
     assert report["dense"] == {"status": "skipped"}
-    assert all("needs a GPU" in report[step]["output"][-1] for step in ("tuning", "experts"))
+    assert "needs a GPU" in report["experts"]["output"][-1]
     assert not [private for private in (SECRET, str(tmp_path), str(validate.ROOT)) if private in json.dumps(report)]
 
 

@@ -41,6 +41,8 @@ class ActivationType(enum.Enum):
 
 
 _ACTIVATIONS = {"Silu": "silu", "Gelu": "gelu", "Swiglu": "silu", "Situv2": "situ"}
+_ACTIVATION_TYPES = {ActivationType[name].value: name for name in _ACTIVATIONS}
+_QUANT_TYPES = {QuantType.per_1x32.value: QuantType.per_1x32.name}
 _GATE_MODES = ("separated", "interleave")
 _SWIGLU_ALPHA, _SWIGLU_BETA, _SWIGLU_LIMIT = 1.702, 1.0, 7.0
 _MANY_TOKENS = 256  # from which aiter quantises x for the layers that it otherwise runs weight-only
@@ -52,13 +54,11 @@ _PRODUCTS: dict[torch.dtype, bool | str] = {
 _IDS = (torch.int32, torch.int64)
 
 
-def _member(name: str, value: Any, kind: str, allowed: tuple[str, ...]) -> str:
-    """The name of a member of our enum or of aiter's, which is a class of pybind11."""
-    member = getattr(value, "name", None)
-    if member not in allowed:
-        was = f"{type(value).__name__}.{member}" if isinstance(member, str) else repr(value)
-        raise ValueError(f"{name} is {was}; expected {' or '.join(f'{kind}.{each}' for each in allowed)}")
-    return member
+def _member(name: str, given: Any, kind: str, allowed: dict[int, str]) -> str:
+    """The name of a member of our enum or of aiter's, which is a class of pybind11 and slow to give it."""
+    if type(given).__name__ != kind or given.value not in allowed:
+        raise ValueError(f"{name} is {given}; expected {' or '.join(f'{kind}.{each}' for each in allowed.values())}")
+    return allowed[given.value]
 
 
 def _limit(name: str, value: object, default: float | None) -> float | None:
@@ -136,10 +136,9 @@ def _check_stack(name: str, data: Any, scales: Any, interleaved: bool) -> None:
 
 
 def _check_sizes(x: Tensor, packed_x: bool, w1: Tensor, w2: Tensor, weights: Any, ids: Any, biases: Any) -> None:
-    experts, hidden, inner = w2.shape[0], w2.shape[1], 2 * w2.shape[2]
-    if w1.shape[1] != inner:
-        checks.exact_shape("w1", w1, (experts, 2 * inner, hidden // 2), f", as w2 has shape {tuple(w2.shape)}")
-    checks.exact_shape("w1", w1, (experts, w1.shape[1], hidden // 2), f", as w2 has shape {tuple(w2.shape)}")
+    (experts, hidden, _), inner = w2.shape, 2 * w2.shape[2]
+    rows = inner if w1.shape[1] == inner else 2 * inner
+    checks.exact_shape("w1", w1, (experts, rows, hidden // 2), ", which is (E, 2I, H/2) where w2 is (E, H, I/2)")
     checks.rank("hidden_states", x.shape, "(tokens, H)", 2, 2)
     checks.exact_shape("hidden_states", x, (x.shape[0], hidden // (1 + packed_x)), ", as wide as w1")
     checks.tensor("topk_ids", ids)
@@ -225,8 +224,8 @@ def fused_moe(
     scales were shuffled with `gate_up=True`. `quant_dtype_a` picks the product; by default that is aiter's choice.
     The paddings, `block_size_M`, `splitk` and `moe_sorting_dispatch_policy` are hints, and change nothing.
     """
-    _member("quant_type", quant_type, "QuantType", ("per_1x32",))
-    activation = _member("activation", activation, "ActivationType", tuple(_ACTIVATIONS))
+    _member("quant_type", quant_type, "QuantType", _QUANT_TYPES)
+    activation = _member("activation", activation, "ActivationType", _ACTIVATION_TYPES)
     gate_mode = "separated" if gate_mode is None else getattr(gate_mode, "value", gate_mode)
     checks.choice("gate_mode", gate_mode, _GATE_MODES)
     shared = "a shared expert must be MXFP4, in w1 and w2, and among each token's topk_ids"
