@@ -1,4 +1,4 @@
-"""How busy LLVM's model of gfx950 has the matrix unit, in the main loops of W4A4 and W4A8. It needs no GPU.
+"""How busy LLVM's model of gfx950 has the matrix unit, in each product's main loop. It needs no GPU.
 
 python tools/loop_report.py                         at (4096, 8192, 8192)
 python tools/loop_report.py 8192,2880,2880 --json   shapes of your own, as M,N,K
@@ -12,6 +12,7 @@ import json
 import os
 import re
 import subprocess
+from collections import defaultdict
 from typing import Any
 from unittest import mock
 
@@ -22,7 +23,7 @@ import offline
 from mxfp4_gemm.backends import cdna4
 
 ARCH = "gfx950"
-PRODUCTS = "W4A4", "W4A8"
+PRODUCTS = "W4A4", "W4A8", "weight-only"
 _TRIPS = 100
 _MATRIX_UNIT = "HWXDL"
 
@@ -31,32 +32,39 @@ class ModelMissing(Exception):
     """There is no llvm-mca, or it is too old."""
 
 
+def matrix_instructions(lines: list[str]) -> int:
+    return sum(line.startswith("v_mfma") for line in lines)
+
+
+def loops(assembly: str) -> list[list[str]]:
+    """The innermost loops, as LLVM's comments name them, those with the most matrix instructions first."""
+    found, innermost = defaultdict(list), []
+    for block in re.split(r"\n(?=\.LBB|; %bb)", assembly[: assembly.index(".Lfunc_end0:")]):
+        if header := re.search(r"in Loop: Header=(\w+)", block) or re.match(r"\.L(\w+):", block):
+            lines = (line.partition(";")[0].strip() for line in block.splitlines())
+            found[header[1]] += [line for line in lines if re.match(r"\.LBB|[a-z]", line)]
+            innermost += [header[1]] * ("Inner Loop Header" in block)
+    return sorted((found[header] for header in innermost), key=matrix_instructions, reverse=True)
+
+
 def main_loop(assembly: str) -> list[str]:
-    """The loop with the most matrix instructions, from its label to the branch back to it."""
-    lines = [line.partition(";")[0].strip() for line in assembly[: assembly.index(".Lfunc_end0:")].splitlines()]
-    lines = [line for line in lines if line and (line.startswith(".LBB") or not line.startswith("."))]
-    loops = [
-        lines[lines.index(label) : end + 1]
-        for end, line in enumerate(lines)
-        if line.startswith(("s_branch", "s_cbranch")) and (label := f"{line.split()[-1]}:") in lines[:end]
-    ]
-    if not loops:
+    if not (found := loops(assembly)) or not matrix_instructions(found[0]):
         raise ValueError("the main kernel has no loop: K is too short")
-    return max(loops, key=lambda loop: sum(line.startswith("v_mfma") for line in loop))
+    return found[0]
 
 
-def busy_share(loop: list[str]) -> float:
-    """The matrix unit's busy cycles over all cycles, when one wave repeats the loop."""
+def modelled(lines: list[str], trips: int, arch: str = ARCH) -> tuple[float, int]:
+    """The matrix unit's busy cycles and all cycles, when one wave repeats these instructions."""
     program = os.environ.get("LLVM_MCA", "llvm-mca")
-    command = [program, "-mtriple=amdgcn-amd-amdhsa", f"-mcpu={ARCH}", f"-iterations={_TRIPS}", "-json"]
+    command = [program, "-mtriple=amdgcn-amd-amdhsa", f"-mcpu={arch}", f"-iterations={trips}", "-json"]
     try:
-        done = subprocess.run(command, input="\n".join(loop) + "\n", capture_output=True, text=True)
+        done = subprocess.run(command, input="\n".join(lines) + "\n", capture_output=True, text=True)
     except OSError as error:
         raise ModelMissing(
             f"{program} can't be run ({error.strerror}): put LLVM 22's on PATH or in $LLVM_MCA"
         ) from None
     if "not a recognized processor" in done.stderr:
-        raise ModelMissing(f"{program} doesn't know {ARCH}: put LLVM 22's on PATH or in $LLVM_MCA")
+        raise ModelMissing(f"{program} doesn't know {arch}: put LLVM 22's on PATH or in $LLVM_MCA")
     if done.returncode or "error:" in done.stderr:
         raise RuntimeError(f"{program} failed: {done.stderr}")
     report = json.loads(done.stdout)
@@ -67,12 +75,21 @@ def busy_share(loop: list[str]) -> float:
         for entry in region["ResourcePressureView"]["ResourcePressureInfo"]
         if (entry["InstructionIndex"], entry["ResourceIndex"]) == (len(region["Instructions"]), unit)
     )
-    return cycles * _TRIPS / region["SummaryView"]["TotalCycles"]
+    return cycles * trips, region["SummaryView"]["TotalCycles"]
+
+
+def busy_share(loop: list[str], arch: str = ARCH) -> float:
+    busy, cycles = modelled(loop, _TRIPS, arch)
+    return busy / cycles
+
+
+def spills(assembly: str) -> int:
+    return sum(map(int, re.findall(r"\.[sv]gpr_spill_count: +(\d+)", assembly)))
 
 
 def compile_main(shape: isa_report.Shape, product: str, general: bool = False) -> Any:
     """`matmul`'s main kernel. With `general`, the one that it takes for operands that the quadrant loop can't."""
-    with mock.patch.object(cdna4, "_runs_in_quadrants", return_value=False) if general else contextlib.nullcontext():
+    with mock.patch.object(cdna4.quadrants, "takes", return_value=False) if general else contextlib.nullcontext():
         launches = offline.compile_call(offline.target_named(ARCH), lambda: isa_report.call_matmul(shape, product))
     (kernel,) = (compiled for step, compiled in launches if "LOOP" in step.arguments)
     return kernel
@@ -82,7 +99,7 @@ def measure(shape: isa_report.Shape, product: str, general: bool = False) -> dic
     kernel = compile_main(shape, product, general)
     assembly = kernel.asm["amdgcn"]
     loop, counts = main_loop(assembly), dict(re.findall(r"\.(\w+)_count: +(\d+)", assembly))
-    matrix = sum(line.startswith("v_mfma") for line in loop)
+    matrix = matrix_instructions(loop)
     return {
         "shape": list(shape),
         "product": product,
@@ -90,7 +107,7 @@ def measure(shape: isa_report.Shape, product: str, general: bool = False) -> dic
         "matrix_instructions": matrix,
         "other_instructions": sum(not line.endswith(":") for line in loop) - matrix,
         "registers": int(counts["vgpr"]),
-        "spills": int(counts["vgpr_spill"]) + int(counts["sgpr_spill"]),
+        "spills": spills(assembly),
         "busy": busy_share(loop),
     }
 

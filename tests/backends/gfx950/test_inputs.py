@@ -45,7 +45,7 @@ def test_w4a8_with_special_rows(run, m, k, dtype):
     inputs.check_special_rows(run, m, k, dtype)
 
 
-@pytest.mark.parametrize("tile", cdna4._TILES["fp8"], ids=str)
+@pytest.mark.parametrize("tile", cdna4.heuristic.TILES["fp8"], ids=str)
 def test_each_tile_of_w4a8(force, tile):
     m, n, k = tile[0] + 3, tile[1] + 16, 1344
     x, data, scales = calls.operands(m, n, k)
@@ -85,7 +85,7 @@ def test_each_rotation(run, m, k, side, quantize_input, dtype, rotation_dtype):
     assert ("rotate" in kernels(run.runs)) == (not quantize_input or side not in (32, 64, 128))
 
 
-@pytest.mark.parametrize("tile", cdna4._TILES["fused"], ids=str)
+@pytest.mark.parametrize("tile", cdna4.heuristic.TILES["fused"], ids=str)
 def test_a_rotation_in_each_tile_that_quantises_x_itself(run, force, tile):
     m, side = tile[0] + 1, 128 if tile[1] < 256 and tile[0] < 32 else 64
     force("w4a4", "shuffled", m, 80, 1408, cdna4.Config(*tile))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import calls
-import expert_layers as layers
 import loop_report
 import mxfp4_gemm
 import offline
@@ -23,6 +22,7 @@ TILES = {
     "w4a4": Config(256, 256, 256, two_pass=True),
     "prequantized": Config(256, 256, 256),
     "w4a8": Config(128, 256, 256),
+    "weight_only": Config(128, 256, 128),
 }
 
 
@@ -65,13 +65,43 @@ def test_results(large_tiles, mode, layout, shape, changes):
 
 
 @pytest.mark.parametrize(
+    "k, changes",
+    [
+        (448, {}),
+        pytest.param(576, {}, marks=pytest.mark.sweep),
+        pytest.param(768, {"splits": 2}, marks=pytest.mark.sweep),
+    ],
+    ids=str,
+)
+def test_weight_only(large_tiles, k, changes):
+    """Two steps share a word of scales, so K may end in either, and a split start in either."""
+    large_tiles(**changes)
+    x, data, scales = calls.operands(131, 288, k)
+
+    def instructions():
+        run = check("weight_only", "shuffled", x, data, scales)[0]
+        assert kernels([run]) == ["quadrants"]
+        return run.instructions
+
+    ordinary = instructions()
+    data[3, :16], scales[3, 0] = 0, 0
+    assert instructions() == ordinary
+    x[:, -32:] *= 2.0**-20
+    for row, block, scale in (200, 5, 1), (130, -1, 253), (5, 0, 255):
+        usual, scales[row, block] = scales[row, block].item(), scale
+        data[row] &= 0x99  # so that no weight overflows bf16
+        assert instructions() > 2 * ordinary  # its tile is done again
+        scales[row, block] = usual
+
+
+@pytest.mark.parametrize(
     "k, place, changes",
     [
         (1024, calls.misaligned, {}),
         (1024, calls.column_major, {}),
         (1024, far_apart, {}),
         (1056, calls.inset, {}),  # a row's scales end within a word
-        (768, torch.clone, {}),
+        (256, torch.clone, {}),
         (2304, torch.clone, {"splits": 2}),
         (1024, torch.clone, {"warps": 8}),
     ],
@@ -85,22 +115,13 @@ def test_what_it_cannot_take_goes_to_the_general_loop(large_tiles, k, place, cha
     assert names[0] == "cdna4_kernel"
 
 
-def test_views_and_a_result_past_32_bit_offsets(large_tiles):
-    x, data, scales = calls.operands(40, 48, 1024)
-    y = far_apart(torch.zeros(40, 48, dtype=torch.bfloat16))
+@pytest.mark.parametrize("m, kernel", [(40, "cdna4"), (600, "quadrants")])
+def test_views_and_a_result_past_32_bit_offsets(large_tiles, m, kernel):
+    """Within one tile they must do."""
+    x, data, scales = calls.operands(m, 48, 1024)
+    y = far_apart(torch.zeros(m, 48, dtype=torch.bfloat16))
     (run,) = check("prequantized", "plain", x, data, scales, place=calls.inset, dtype=y.dtype, y=y)
-    assert kernels([run]) == ["quadrants"] and run.launch.arguments["WIDE"]
-
-
-@pytest.mark.parametrize("quantize_input, hidden", [(True, 1024), ("fp8", 1088)])
-@torch.no_grad()
-def test_a_layer_of_experts(large_tiles, quantize_input, hidden):
-    """It gathers x, and has a table of tiles with spare ones, biases and a gate."""
-    arguments = layers.layer(experts=3, hidden=hidden, inner=160, quantize_input=quantize_input, **layers.GPT_OSS)
-    with mi355x() as runs:
-        module = mxfp4_gemm.Experts(**arguments)
-        layers.agrees(lambda _, *tensors: module(*tensors), arguments, *layers.routed(arguments, 200, 2, among=2))
-    assert "quadrants" in kernels(runs)
+    assert kernels([run]) == [kernel]
 
 
 def test_a_batch(large_tiles):

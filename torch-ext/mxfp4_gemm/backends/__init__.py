@@ -43,10 +43,12 @@ class Backend(NamedTuple):
     dependent_launch: bool = False  # its launches may start before the one before them ends
     one_sum_order: bool = False  # an unsplit sum has the same bits whatever the tile
     follow_hints: Callable[[Any, Problem, Target], Any] = lambda config, problem, target: config
+    weighs_experts: bool = False  # its heuristic is asked about the experts themselves, not about a dense stand-in
     # If an expert's last tile runs at a lower height: a config's step between those heights.
     height_step: Callable[[Any], int] | None = None
-    # Whether, with the two products' configs, the first can quantise the hidden values for a second that takes bf16:
+    # Whether, with the two products' configs, the first can quantise the hidden values:
     quantizes_in_gate: Callable[[Any, Any], bool] = lambda gate_up, down: False
+    multiplies_blocks: bool = False  # the second then takes them as MXFP4, or e4m3 with block scales, and not as bf16
     # Whether the main kernel takes this gradient of an input. Otherwise `transposed.py` plans it:
     transposes: Callable[[Problem], bool] = lambda problem: False
     # The whole layer's plan, where those configs need no sorted rows:

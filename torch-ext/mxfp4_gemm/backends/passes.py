@@ -70,18 +70,19 @@ def carry(x: Input) -> int | None:
     return ROUNDING_CARRY[x.rounding] if x.quantize_to is Format.MXFP4 else None
 
 
-def quantized_scales(m: Rows, k: int, shuffle: bool) -> tuple[tuple[Rows, int], Operand]:
-    """The shape of the scales that `quantize` writes, and where they lie."""
+def quantized_scales(m: Rows, k: int, shuffle: bool, run: int = 1) -> tuple[tuple[Rows, int], Operand]:
+    """The shape of the scales that `quantize` writes, and where they lie. Plain rows are padded to whole runs."""
     if not shuffle:
-        return (m, k // BLOCK), dense("x_scales", torch.uint8, m.most, k // BLOCK)
+        blocks = round_up(k // BLOCK, run)
+        return (m, blocks), dense("x_scales", torch.uint8, m.most, blocks)
     rows, columns = m.then(lambda m: shuffled.scales_shape(m, 0)[0]), shuffled.scales_shape(0, k // BLOCK)[1]
     groups, group_bytes = rows.most // shuffled.SCALE_GROUP, columns * shuffled.SCALE_GROUP
     return (rows, columns), dense("x_scales", torch.uint8, groups, group_bytes, SHUFFLED.name)
 
 
-def quantize(target: Target, x: Input, m: Rows, k: int, shuffle: bool, data: str = "y") -> Plan:
+def quantize(target: Target, x: Input, m: Rows, k: int, shuffle: bool, data: str = "y", run: int = 1) -> Plan:
     """x into the dense tensors `data` and "x_scales"."""
-    quantizer, ((rows, columns), scales) = backend_of(target).quantizer, quantized_scales(m, k, shuffle)
+    quantizer, ((rows, columns), scales) = backend_of(target).quantizer, quantized_scales(m, k, shuffle, run)
     elements, width = _tile(target, x, rows.most, columns * BLOCK, BLOCK, _FEW_TO_QUANTIZE)
     block_k = min(width, quantizer.shuffled_columns) if shuffle else width
     block_m = elements * quantizer.lanes // ARITHMETIC_QUANTIZER.lanes // block_k
@@ -226,9 +227,11 @@ def epilogue_arguments(epilogue: Epilogue, n: int) -> dict[str, Any]:
         via_fp16=bool(hidden and hidden.values.dtype == torch.float16),
         to_fp8=bool(hidden and hidden.quantize_to is Format.FP8),
         carry=hidden and carry(hidden),
+        in_blocks=epilogue.y_scales is not None,
     )
     output = Output(
         y=strided(y),
+        y_scales=strided(epilogue.y_scales) or ABSENT,
         bias=strided(bias) or ABSENT,
         alpha=epilogue.alpha if spec.scales_sum else ABSENT,
         beta=epilogue.beta if spec.scales_bias else ABSENT,

@@ -26,11 +26,8 @@ def as_dense(problem: Problem) -> Problem:
 
 
 def stand_in(problem: Problem, target: Target) -> Problem:
-    """Where the tile decides the order of a sum, a batch-invariant call gets the same for every M.
-
-    A backend whose tiles fit each expert is asked about the experts themselves.
-    """
-    if problem.stack and problem.stack.offsets and backend_of(target).height_step:
+    """Where the tile decides the order of a sum, a batch-invariant call gets the same for every M."""
+    if problem.stack and problem.stack.offsets and backend_of(target).weighs_experts:
         return problem
     if not problem.batch_invariant or backend_of(target).one_sum_order:
         return as_dense(problem)

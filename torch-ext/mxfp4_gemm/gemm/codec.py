@@ -8,6 +8,7 @@ UNIT_SCALE = tl.constexpr(127)
 FP32_INFINITY = tl.constexpr(0x7F800000)
 _FP32_TWO_TO_MINUS_127 = tl.constexpr(0x400000)  # and the bit that makes infinity a NaN
 _FP16_TO_E2M1 = tl.constexpr(2.0**14)
+_FP16_OVERFLOW = tl.constexpr(65520.0)  # the least that rounds to infinity
 
 
 @triton.jit
@@ -74,15 +75,27 @@ def round_trip(blocks: tl.tensor, scale: tl.tensor, new_scale: tl.tensor) -> tl.
 
 
 @triton.jit
-def decode(data: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Bytes (rows, K/2) and scales (rows, K/32) as fp32 (rows, K)."""
-    rows: tl.constexpr = data.shape[0]
-    blocks: tl.constexpr = scales.shape[1]
+def unscaled(data: tl.tensor) -> tl.tensor:
+    """Bytes (rows, K/2) as the fp32 values of their nibbles, (rows, K/32, 32)."""
     data = data.to(tl.uint16)
-    nibbles = tl.join(data & 15, data >> 4).reshape(rows, blocks, 32)
+    nibbles = tl.join(data & 15, data >> 4).reshape(data.shape[0], data.shape[1] // 16, 32)
     # With its exponent and mantissa at the foot of an fp16's, a nibble reads as its value times 2^-14.
     small = (((nibbles & 7) << 9) | ((nibbles & 8) << 12)).to(tl.float16, bitcast=True)
-    return (small.to(tl.float32) * _FP16_TO_E2M1 * scale_value(scales)[:, :, None]).reshape(rows, blocks * 32)
+    return small.to(tl.float32) * _FP16_TO_E2M1
+
+
+@triton.jit
+def decode(data: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Bytes (rows, K/2) and scales (rows, K/32) as fp32 (rows, K)."""
+    return (unscaled(data) * scale_value(scales)[:, :, None]).reshape(data.shape[0], data.shape[1] * 2)
+
+
+@triton.jit
+def narrowed(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """fp32 as 16 bits. On gfx950, a kernel that converts to FP8 would clamp what should overflow fp16."""
+    if TYPE.is_fp16():
+        values = tl.where(tl.abs(values) >= _FP16_OVERFLOW, values * float("inf"), values)
+    return values.to(TYPE)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .activations import activate, in_pairs, through_gate
 from .addresses import element
-from .codec import block_scale, round_trip
+from .codec import block_scale, narrowed, round_trip
 
 _FP8_DROPPED_BITS = tl.constexpr(23 - 3)  # of an fp32's mantissa
 
@@ -74,9 +74,11 @@ def results(
         if EPILOGUE.scales_bias:
             addend *= output.beta
         total += addend
-    return (through_gate(total, EPILOGUE)[0] if EPILOGUE.gates else activate(total, EPILOGUE)[0]).to(
-        tl.float16 if EPILOGUE.via_fp16 else output.y.pointer.dtype.element_ty
-    )
+    total = through_gate(total, EPILOGUE)[0] if EPILOGUE.gates else activate(total, EPILOGUE)[0]
+    if EPILOGUE.in_blocks:
+        return narrowed(total, tl.float16 if EPILOGUE.via_fp16 else tl.bfloat16)
+    else:
+        return total.to(tl.float16 if EPILOGUE.via_fp16 else output.y.pointer.dtype.element_ty)
 
 
 @triton.jit

@@ -20,7 +20,7 @@ _MOST_UNROLLED = tl.constexpr(4)
 
 
 @triton.jit
-def _magnitudes(values: tl.tensor) -> tl.tensor:
+def magnitudes(values: tl.tensor) -> tl.tensor:
     """As integers, which keep their order and have NaN as the largest."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
@@ -31,6 +31,13 @@ def _round(values: tl.tensor) -> tl.tensor:
     power = tl.maximum(values.to(tl.int32, bitcast=True) & FP32_INFINITY, _LEAST_NORMAL)
     magic = (power + _TO_MAGIC).to(tl.float32, bitcast=True)
     return values + magic - magic
+
+
+@triton.jit
+def fp8_scale(top: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scale byte for values whose largest `magnitudes` is `top`, and their factor: NaN unless that is finite."""
+    scale = tl.maximum((tl.minimum(top, FP32_INFINITY) + _CARRY >> 23) - _LARGEST_EXPONENT, 0)
+    return scale, scale_value(tl.where(top < FP32_INFINITY, 2 * UNIT_SCALE - scale, NAN_SCALE))
 
 
 @triton.jit(do_not_specialize=["m", "rows_at_once"])
@@ -57,14 +64,13 @@ def quantize_fp8_kernel(
     for row in range(tl.program_id(0) // ROW_PROGRAMS, m if live is None else tl.load(live), rows_at_once):
         values = load_row(x, rotation, row, first, K, BLOCK_K, SIDE)
         if BLOCK_K >= K:
-            largest = _magnitudes(values)
+            largest = magnitudes(values)
         else:
             largest = tl.zeros((SCAN,), tl.int32)
             for start in tl.range(0, K, SCAN, loop_unroll_factor=min((K + SCAN - 1) // SCAN, _MOST_UNROLLED)):
-                largest = tl.maximum(largest, _magnitudes(load_row(x, rotation, row, start, K, SCAN, SIDE)))
+                largest = tl.maximum(largest, magnitudes(load_row(x, rotation, row, start, K, SCAN, SIDE)))
         top = tl.max(largest)
-        scale = tl.maximum((tl.minimum(top, FP32_INFINITY) + _CARRY >> 23) - _LARGEST_EXPONENT, 0)
-        inverse = scale_value(tl.where(top < FP32_INFINITY, 2 * UNIT_SCALE - scale, NAN_SCALE))
+        scale, inverse = fp8_scale(top)
         folded = tl.minimum(scale, _MOST_FOLDED_SCALE) if out.dtype.element_ty == tl.bfloat16 else UNIT_SCALE
         left = tl.where(top < FP32_INFINITY, scale - folded + UNIT_SCALE, NAN_SCALE)
         tl.store(row_scales + row, left.to(tl.uint8), mask=first == 0)

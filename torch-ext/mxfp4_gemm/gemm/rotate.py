@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 
 from .addresses import element
+from .codec import narrowed
 from .dependent_launch import begin_pass
 from .exact import add_product
-
-_FP16_OVERFLOW = tl.constexpr(65520.0)  # the least that rounds to infinity
 
 
 @triton.jit
@@ -26,9 +25,7 @@ def rotated(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
     SIDE: tl.constexpr = matrix.shape[0]
     RUNS: tl.constexpr = tile.numel // SIDE
     total = add_product(tl.zeros((RUNS, SIDE), tl.float32), tile.reshape(RUNS, SIDE), matrix)
-    if tile.dtype == tl.float16:  # on gfx950, a kernel that converts to FP8 would clamp these instead
-        total = tl.where(tl.abs(total) >= _FP16_OVERFLOW, total * float("inf"), total)
-    return total.to(tile.dtype).reshape(tile.shape)
+    return narrowed(total, tile.dtype).reshape(tile.shape)
 
 
 @triton.jit

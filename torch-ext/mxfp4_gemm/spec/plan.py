@@ -51,6 +51,7 @@ class Output(NamedTuple):
     """A kernel argument: the values of an `Epilogue`. What a call lacks is compiled in, as a constant 0."""
 
     y: Any
+    y_scales: Any
     bias: Any
     alpha: Any
     beta: Any
@@ -83,6 +84,7 @@ class EpilogueSpec(NamedTuple):
     via_fp16: bool
     to_fp8: bool
     carry: int | None  # to MXFP4: see `ROUNDING_CARRY`
+    in_blocks: bool  # and stored in that format, with a scale for each block
 
 
 class Stacked(NamedTuple):

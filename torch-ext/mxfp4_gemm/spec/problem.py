@@ -70,8 +70,8 @@ class Rotation(NamedTuple):
 class Input(NamedTuple):
     """x, and what becomes of it before it is multiplied."""
 
-    values: Operand  # (M, K) floats, or (M, K/2) bytes of MXFP4
-    scales: Operand | None = None  # where it is given as MXFP4
+    values: Operand  # (M, K) floats or e4m3, or (M, K/2) bytes of MXFP4
+    scales: Operand | None = None  # of its blocks, unless it is floats
     quantize_to: Format | None = None
     rounding: str = "even"  # of quantising to MXFP4
     rotation: Rotation | None = None  # which comes before any quantising
@@ -80,7 +80,9 @@ class Input(NamedTuple):
 
     @property
     def given(self) -> Format:
-        return Format.FLOAT if self.scales is None else Format.MXFP4
+        if self.scales is None:
+            return Format.FLOAT
+        return Format.FP8 if self.values.dtype == torch.float8_e4m3fn else Format.MXFP4
 
     @property
     def multiplied_as(self) -> Format:
@@ -100,6 +102,7 @@ class Epilogue(NamedTuple):
     gate: Gate | None = None  # in place of an activation, in a layer's first product. y may then have N/2 columns
     bias_in_halves: bool = False  # the even columns' bias comes first, and then the odd ones'
     quantize_as: Input | None = None  # a gate's results are rounded as this x of the next product would be, to a bf16 y
+    y_scales: Operand | None = None  # or to a y of MXFP4 or e4m3 bytes, with these scales for its blocks
     read_next: bool = False  # the next launch reads y, so the cache should keep it
 
 

@@ -14,6 +14,7 @@ BACKEND = Backend(
     quantizer=passes.ARITHMETIC_QUANTIZER,
     dependent_launch=True,
     one_sum_order=True,
+    weighs_experts=True,
     height_step=height_step,
     quantizes_in_gate=lambda gate_up, down: down.route not in FP8_ROUTES,
     transposes=lambda problem: problem.w.addressing.layout == TILED.name and has_whole_blocks(problem),

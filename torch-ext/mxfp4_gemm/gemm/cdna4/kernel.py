@@ -6,7 +6,8 @@
 import triton
 import triton.language as tl
 
-from ..epilogue import finish
+from ..blocks import store_blocks
+from ..epilogue import finish, results
 from ..schedule import locate, rows_of_y
 from .loop import multiply
 from .placement import place
@@ -53,4 +54,9 @@ def cdna4_kernel(
     inside = rows < end
     if LOOP.n % LOOP.block_n:
         inside &= columns < LOOP.n
-    finish(total, rows_of_y(split * m + rows, matrix, m, stack), columns, inside, matrix, output, EPILOGUE)
+    y_rows = rows_of_y(split * m + rows, matrix, m, stack)
+    if EPILOGUE.in_blocks:
+        hidden = results(total, y_rows, columns, inside, matrix, output, EPILOGUE)
+        store_blocks(hidden, y_rows, rows < end, column, LOOP.n, output, EPILOGUE)
+    else:
+        finish(total, y_rows, columns, inside, matrix, output, EPILOGUE)

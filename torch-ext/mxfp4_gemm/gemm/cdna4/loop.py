@@ -1,7 +1,7 @@
 """gfx950's general loop: the fp32 product of BLOCK_M rows of x and BLOCK_N rows of the weights, over a span of K.
 
 It is told where its tile starts, and returns it in registers. Which program gets which tile, and what becomes of the
-result, are the calling kernel's business. LOOP is a `backends.cdna4.Loop`.
+result, are the calling kernel's business. LOOP is a `backends.cdna4.launches.Loop`.
 """
 
 import triton
@@ -9,16 +9,13 @@ import triton.language as tl
 
 from ..codec import decode
 from ..rotate import load_matrix, rotated
-from .convert import quantize_tile, quarters
+from . import trust
+from .convert import quantize_tile
 from .tiles import hidden_one, load_scales, load_weights, load_x, rows_of_x
 
 # Triton 3.6 can move the last scaled MFMAs into the branch of a masked global store. Masked-off lanes then hand them
 # stale scales, and the sums are wrong. An empty assembly statement that uses the sums holds them in place.
 _SINKS_MFMA = tl.constexpr(triton.__version__.startswith("3.6."))
-# It also reorders an OR of several words' bytes, and then pays for each byte, unless the same trick keeps words whole.
-_MIXES_WORDS = _SINKS_MFMA
-_LEAST_TRUSTED_SCALE, _MOST_TRUSTED_SCALE = tl.constexpr(2), tl.constexpr(252)
-_MAGNITUDE_BITS = tl.constexpr(0x77777777)  # of a word's eight elements
 
 
 @triton.jit
@@ -30,17 +27,6 @@ def _multiply_floats(
     else:
         # fast_math drops a test for scale 255 on every weight. `multiply` sends such tiles through software.
         return tl.dot_scaled(x, None, "bf16", w, w_scales, "e2m1", total, fast_math=True)
-
-
-@triton.jit
-def _holds_values(w: tl.tensor) -> tl.tensor:
-    """0 for each block of zeros in the bytes (K/2, rows), and 1 for the others, as (rows, K/32)."""
-    # The bytes were loaded as words, so putting them back together costs nothing.
-    first, second, third, fourth = quarters(w.T.reshape(w.shape[1], w.shape[0] // 16, 4, 2, 2).to(tl.uint32))
-    words = (first | second << 8) | (third << 16 | fourth << 24)
-    if _MIXES_WORDS:
-        words = tl.inline_asm_elementwise("", "=v,0", [words], tl.uint32, is_pure=True, pack=1)
-    return tl.minimum(tl.reduce_or(words, 2) & _MAGNITUDE_BITS, 1)
 
 
 @triton.jit
@@ -60,10 +46,7 @@ def _main_loop(
     STEP: tl.constexpr,
     IN_SOFTWARE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the product and, for weight-only, the largest unsigned scale - 2 at each place of a scale tile.
-
-    Nothing is taken from the scale of a block of zeros, so that it can't wrap round.
-    """
+    """Returns the product and, for weight-only, the largest excess at each place of a scale tile: see `trust.py`."""
     BLOCK_M: tl.constexpr = LOOP.block_m
     BLOCK_N: tl.constexpr = LOOP.block_n
     X_SCALES: tl.constexpr = LOOP.x_scales
@@ -72,7 +55,7 @@ def _main_loop(
     extremes = tl.zeros((BLOCK_N, STEP // 32), tl.uint32)
     FP8: tl.constexpr = x.pointer.dtype.element_ty == tl.float8e4nv
     x_rows = rows_of_x(sources, row, m, LOOP)
-    if FP8:  # all of a row's blocks have its one scale
+    if FP8 and X_SCALES is None:  # all of a row's blocks have its one scale
         a_scales = tl.load(x_scales.pointer + x_rows).broadcast_to(BLOCK_M, STEP // 32)
     if rotation is not None:
         matrix = load_matrix(rotation, LOOP.side)
@@ -84,7 +67,7 @@ def _main_loop(
     for step in tl.range(steps, num_stages=1 if IN_SOFTWARE else None):
         k = start + step * STEP
         a = load_x(x, 0, x_rows, k, STEP, LOOP)
-        if x_scales is not None and not FP8:
+        if X_SCALES is not None:
             pointer, row_stride, column_stride = x_scales
             a_scales = load_scales(pointer, row_stride, column_stride, row, m, k, BLOCK_M, STEP, X_SCALES, LOOP, x_rows)
         b = load_weights(w, column, k, STEP, LOOP)
@@ -93,9 +76,8 @@ def _main_loop(
         )
         if LOOP.weight_only:
             if not IN_SOFTWARE:
-                # Quantisers give a block of zeros scale 0 or 1. It is the same under a trusted one, and needs no redo.
-                extremes = tl.maximum(extremes, b_scales.to(tl.uint32) - _LEAST_TRUSTED_SCALE * _holds_values(b))
-                b_scales = tl.maximum(b_scales, _LEAST_TRUSTED_SCALE).to(tl.uint8)
+                b_scales, excess = trust.checked(trust.as_words(b.T), b_scales)
+                extremes = tl.maximum(extremes, excess)
             if term_stride is not None:
                 remainder = load_x(x, term_stride, x_rows, k, STEP, LOOP)
                 total = _multiply_floats(remainder, b, b_scales, total, IN_SOFTWARE)
@@ -127,16 +109,14 @@ def multiply(
     """x[row : row + BLOCK_M] times w[column : column + BLOCK_N] transposed, over `LOOP.span` of K from `start`.
 
     With `sources`, those rows are the ones that it names.
-    No row of x from `m` on is read. x is MXFP4 if it comes with scales, or e4m3 with one for each row. With a
-    `term_stride` it is the sum of two bf16 matrices that far apart, which is how fp16 keeps all its bits.
+    No row of x from `m` on is read. x is MXFP4 or e4m3 if it comes with scales. With a `term_stride`
+    it is the sum of two bf16 matrices that far apart, which is how fp16 keeps all its bits.
     """
     total, extremes = _main_loop(
         x, x_scales, sources, rotation, term_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
     )
     if LOOP.weight_only:
-        # Scales 2 to 252 make normal bf16 numbers of every code. The hardware's decode is trusted with nothing else:
-        # a tile that needs another scale is done again in plain arithmetic.
-        if tl.max(extremes) > _MOST_TRUSTED_SCALE - _LEAST_TRUSTED_SCALE:
+        if trust.needs_redo(extremes):
             total, _ = _main_loop(
                 x, x_scales, sources, rotation, term_stride, w, w_scales, row, m, column, start, LOOP, 32, True
             )

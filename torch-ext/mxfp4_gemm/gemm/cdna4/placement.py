@@ -23,8 +23,8 @@ def _gather_by_xcd(program: tl.tensor, programs: tl.tensor) -> tl.tensor:
 def place(
     m: tl.tensor, stack: tl.tuple, LOOP: tl.constexpr, ROW_TILES: tl.constexpr, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row of tiles, column of tiles and split."""
-    COLUMN_TILES: tl.constexpr = (LOOP.n + LOOP.block_n - 1) // LOOP.block_n
+    """This program's row of tiles, column of tiles or of sweeps, and split."""
+    COLUMN_TILES: tl.constexpr = (LOOP.n - 1) // (LOOP.block_n * LOOP.sweep) + 1
     SPLITS: tl.constexpr = (LOOP.k + LOOP.span - 1) // LOOP.span
     height = ROW_TILES if ROW_TILES else row_tiles(m, stack, LOOP.block_m)
     tile = tl.program_id(0)
@@ -34,6 +34,9 @@ def place(
         tile = _gather_by_xcd(tile, height * COLUMN_TILES)
     if ROW_TILES:
         tile_m, tile_n = tile % ROW_TILES, tile // ROW_TILES
+    elif LOOP.sweep > 1:
+        # A division by a variable can leave the column in a vector register, and then each load is a loop over lanes.
+        tile_m, tile_n = tile // COLUMN_TILES, tile % COLUMN_TILES
     else:
         tile_m, tile_n = banded_tile(tile, height, COLUMN_TILES, GROUP)
     tl.assume(tile_m >= 0)

@@ -1,52 +1,27 @@
-"""One program computes one large tile of x @ W.T on gfx950, over one split of K, and finishes it."""
+"""One program computes one large tile of x @ W.T on gfx950, over one split of K, and finishes it. Or it makes a sweep.
 
-import triton
+An expert's last tile runs at the lowest of four heights that holds its rows. Each is compiled in as a branch.
+"""
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...addresses import element
-from ...epilogue import results
 from ...schedule import locate, rows_of_y
+from .. import trust
 from ..placement import place
+from . import redo
+from .finish import Corner, finish, moved
 from .loop import multiply
+from .sweep import sweep
 
-# Where the sums take half the registers, Triton 3.6 spills in the loop before a gate. An empty assembly statement that
-# takes each sum as it is needed prevents that.
-_GATE_SPILLS, _LARGEST_QUADRANT = gl.constexpr(triton.__version__.startswith("3.6.")), gl.constexpr(128 * 128)
-
-
-@gluon.jit
-def _places(
-    tile: gl.tensor, row: gl.tensor, end: gl.tensor, column: gl.tensor, N: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """A tile's rows and columns in its own layout, and which of them exist."""
-    rows = row + gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
-    columns = column + gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
-    inside = rows < end
-    if N % (2 * tile.shape[1]):
-        inside &= columns < N
-    return rows, columns, inside
+HEIGHTS = gl.constexpr(4)
 
 
-@gluon.jit
-def _finish(
-    total: gl.tensor,
-    row: gl.tensor,
-    end: gl.tensor,
-    column: gl.tensor,
-    matrix: gl.tensor,
-    output: gl.tuple,
-    EPILOGUE: gl.constexpr,
-    N: gl.constexpr,
-) -> None:
-    """`epilogue.finish` for a quadrant. Gluon needs new indices for a gate's results, which have another layout."""
-    if _GATE_SPILLS and EPILOGUE.gates and total.numel == _LARGEST_QUADRANT:
-        total = gl.inline_asm_elementwise("", "=v,0", [total], gl.float32, is_pure=True, pack=1)
-    rows, columns, inside = _places(total, row, end, column, N)
-    result = results(total, rows, columns, inside, matrix, output, EPILOGUE)
-    if EPILOGUE.gates:
-        rows, columns, inside = _places(result, row, end, column // 2, N // 2)
-    gl.store(element(output.y, rows, columns) + matrix * output.y_stride, result, mask=inside)
+@gluon.constexpr_function
+def _half_rows(rows: int, half: int) -> int:
+    """Of the top or the bottom half of so many rows. Each is a power of two."""
+    top = 1 << (rows - 1).bit_length() - 1
+    return rows - top if half else top
 
 
 @gluon.jit(do_not_specialize=["m"])
@@ -63,24 +38,54 @@ def quadrants_kernel(
     LOOP: gl.constexpr,
     ROW_TILES: gl.constexpr,
     GROUP: gl.constexpr,
-    WIDE: gl.constexpr,
 ) -> None:
-    """It takes the arguments of `cdna4_kernel`, less those for x that is still floats."""
+    """It takes the arguments of `cdna4_kernel`, less WIDE and those for x that is not yet staged."""
     gl.assume(m > 0)
     tile_m, tile_n, split = place(m, stack, LOOP, ROW_TILES, GROUP)
     matrix, row, end = locate(tile_m, m, stack, LOOP.block_m)
-    column = tile_n * LOOP.block_n
+    column = tile_n * (LOOP.block_n * LOOP.sweep)
     if row >= end:
         return
     if stack is not None:
         matrix = matrix.to(gl.int64)
         w += matrix * LOOP.w.matrix_stride
         w_scales += matrix * LOOP.w_scales.matrix_stride
-    sums = multiply(x, x_scales, sources, w, w_scales, row, end, column, split, LOOP)
-    if WIDE:
-        row, column, split = row.to(gl.int64), column.to(gl.int64), split.to(gl.int64)
-    to_y = rows_of_y(split * m, matrix, m, stack)  # from a row of x to its row of y
-    for quadrant in gl.static_range(4):
-        first_row = row + quadrant % 2 * (LOOP.block_m // 2)
-        first_column = column + quadrant // 2 * (LOOP.block_n // 2)
-        _finish(sums[quadrant], first_row + to_y, end + to_y, first_column, matrix, output, EPILOGUE, LOOP.n)
+    y_row = rows_of_y(split.to(gl.int64) * m + row, matrix, m, stack)
+    corner = Corner(matrix=gl.cast(matrix, gl.int64), row=y_row, column=column.to(gl.int64), rows=end - row)
+    FITS: gl.constexpr = stack is not None and not stack.batch
+    STEP: gl.constexpr = LOOP.block_m // HEIGHTS if FITS else LOOP.block_m
+    height = gl.minimum((end - row + (STEP - 1)) // STEP * STEP, LOOP.block_m) if FITS else LOOP.block_m
+    again = gl.to_tensor(False)
+    for rows in gl.static_range(STEP, LOOP.block_m + 1, STEP):
+        if height == rows:
+            if LOOP.sweep > 1:
+                excess = sweep(x, x_scales, w, w_scales, row, end, column, corner, output, rows, STEP, EPILOGUE, LOOP)
+            else:
+                last = multiply(
+                    x,
+                    x_scales,
+                    sources,
+                    w,
+                    w_scales,
+                    row,
+                    end,
+                    column,
+                    split,
+                    _half_rows(rows, 0),
+                    _half_rows(rows, 1),
+                    LOOP,
+                )
+                excess = last.excess
+            if LOOP.weight_only:
+                again = trust.needs_redo(excess)  # whose barrier also puts a redo's stores after a sweep's
+            if LOOP.sweep == 1:
+                if not again:
+                    for quadrant in gl.static_range(4):
+                        own = moved(corner, quadrant // 2 * (LOOP.block_n // 2))
+                        finish(last.sums[quadrant], own, quadrant % 2 * _half_rows(rows, 0), output, EPILOGUE, LOOP.n)
+    if LOOP.weight_only:
+        if again:
+            for down in range(0, height, redo.ROWS):
+                for right in range(0, gl.minimum(LOOP.block_n * LOOP.sweep, LOOP.n - column), redo.COLUMNS):
+                    total = redo.multiply(x, sources, w, w_scales, row + down, end, column + right, split, LOOP)
+                    finish(total, moved(corner, right), down, output, EPILOGUE, LOOP.n)

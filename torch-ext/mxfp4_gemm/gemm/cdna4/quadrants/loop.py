@@ -12,20 +12,20 @@ the step after next:
 
 Each read replaces a half that is finished with, so four halves are all that the registers hold. Before every second
 quadrant the waves wait for two copies, and meet at a barrier, which also frees the slots that they have just read.
+
+The bottom half may be lower than the top. For weight-only, a read of the weights also decodes them to bf16.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd import cdna4
 from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
-from . import halves, layouts, order
+from . import halves, layouts, library, order
 from .ring import SLOTS
 
-# With fewer, a loop of one trip would be no loop, and Triton 3.6 could move its MFMAs into a masked store's branch.
-LEAST_STEPS = 4
+LEAST_STEPS = SLOTS.value
 _PAIRS_IN_FLIGHT = gl.constexpr(2)  # of halves, still on their way to LDS once a wait is over
 
 
@@ -42,12 +42,7 @@ class Registers(NamedTuple):
     sums: Any  # top left, bottom left, top right and bottom right
     top: Any
     left: Any
-
-
-@gluon.jit
-def _add(total: gl.tensor, x: gl.tuple, w: gl.tuple, X: gl.constexpr) -> gl.tensor:
-    FORMAT: gl.constexpr = X.format
-    return cdna4.mfma_scaled(x[0], x[1], FORMAT, w[0], w[1], "e2m1", total)
+    excess: Any  # for weight-only, the largest so far: see `trust.py`
 
 
 @gluon.jit
@@ -59,48 +54,84 @@ def _meet() -> None:
 
 
 @gluon.jit
+def _nth_step(turn: gl.tensor, split: gl.tensor, LOOP: gl.constexpr) -> gl.tensor:
+    """Where K ends within a step, that step is taken first, so that the loop needs no mask.
+
+    The last two turns copy the last step again, unused: code of their own would make the sums spill.
+    """
+    WHOLE_STEPS: gl.constexpr = (LOOP.k if LOOP.overruns else LOOP.span) // LOOP.block_k
+    if LOOP.overruns:
+        return gl.where(turn == 0, WHOLE_STEPS, gl.minimum(turn, WHOLE_STEPS) - 1)
+    else:
+        return split * WHOLE_STEPS + gl.minimum(turn, WHOLE_STEPS - 1)
+
+
+@gluon.jit
 def _step(
-    registers: Registers, tile: Halves, slot: gl.tensor, ahead: gl.tensor, X: gl.constexpr, W: gl.constexpr
+    registers: Registers,
+    tile: Halves,
+    slot: gl.tensor,
+    turn: gl.tensor,
+    split: gl.tensor,
+    TOP: gl.constexpr,
+    BOTTOM: gl.constexpr,
+    W: gl.constexpr,
+    LOOP: gl.constexpr,
 ) -> Registers:
-    """Multiplies the step that is in `slot`, and starts to copy step `ahead` into it."""
-    PRODUCTS: gl.constexpr = order.products(X.data.rows, W.data.rows, X.blocks)
-    sums, top, left = registers
+    """Multiplies the step that is in `slot`, and starts to copy the step after next into it."""
+    UPPER: gl.constexpr = halves.products(TOP, W)
+    LOWER: gl.constexpr = halves.products(BOTTOM, W)
+    sums, top, left, excess = registers
+    gl.assume(turn >= 0)
+    step, following, ahead = (
+        _nth_step(turn, split, LOOP),
+        _nth_step(turn + 1, split, LOOP),
+        _nth_step(turn + 2, split, LOOP),
+    )
 
     _meet()
-    bottom = halves.read(tile.bottom, slot, X)
+    bottom = halves.read(tile.bottom, slot, step, BOTTOM)
     halves.copy(tile.left, slot, ahead, W)
-    top_left = _add(sums[0], top, left, X)
-    order.interleave(PRODUCTS, X.reads, W.copies)
+    top_left = halves.add(sums[0], top, left, TOP)
+    library.order(order.of_quadrant(UPPER, BOTTOM, W))
 
-    right = halves.read(tile.right, slot, W)
-    halves.copy(tile.top, slot, ahead, X)
+    right = halves.read(tile.right, slot, step, W)
+    halves.copy(tile.top, slot, ahead, TOP)
     async_copy.commit_group()
-    bottom_left = _add(sums[1], bottom, left, X)
-    order.interleave(PRODUCTS, W.reads, X.copies)
+    bottom_left = halves.add(sums[1], bottom, left, BOTTOM)
+    library.order(order.of_quadrant(LOWER, W, TOP))
 
     _meet()
-    left = halves.read(tile.left, slot ^ 1, W)
-    halves.copy(tile.bottom, slot, ahead, X)
-    top_right = _add(sums[2], top, right, X)
-    order.interleave(PRODUCTS, W.reads, X.copies)
+    left = halves.read(tile.left, slot ^ 1, following, W)
+    halves.copy(tile.bottom, slot, ahead, BOTTOM)
+    top_right = halves.add(sums[2], top, right, TOP)
+    library.order(order.of_quadrant(UPPER, W, BOTTOM))
 
-    top = halves.read(tile.top, slot ^ 1, X)
+    top = halves.read(tile.top, slot ^ 1, following, TOP)
     halves.copy(tile.right, slot, ahead, W)
     async_copy.commit_group()
-    bottom_right = _add(sums[3], bottom, right, X)
-    order.interleave(PRODUCTS, X.reads, W.copies)
-    return Registers(sums=(top_left, bottom_left, top_right, bottom_right), top=top, left=left)
+    bottom_right = halves.add(sums[3], bottom, right, BOTTOM)
+    if W.decodes:
+        excess = gl.maximum(excess, gl.maximum(left[1], right[1]))
+    library.order(order.of_quadrant(LOWER, TOP, W))
+    return Registers(sums=(top_left, bottom_left, top_right, bottom_right), top=top, left=left, excess=excess)
 
 
 @gluon.jit
 def _fill(
-    tile: Halves, slot: gl.tensor, step: gl.tensor, X: gl.constexpr, W: gl.constexpr, BLOCKS: gl.constexpr
+    tile: Halves,
+    slot: gl.tensor,
+    step: gl.tensor,
+    TOP: gl.constexpr,
+    BOTTOM: gl.constexpr,
+    W: gl.constexpr,
+    BLOCKS: gl.constexpr,
 ) -> None:
     """Copies one of the first two steps, in the same pairs as `_step`."""
     halves.copy(tile.left, slot, step, W, BLOCKS)
-    halves.copy(tile.top, slot, step, X, BLOCKS)
+    halves.copy(tile.top, slot, step, TOP, BLOCKS)
     async_copy.commit_group()
-    halves.copy(tile.bottom, slot, step, X, BLOCKS)
+    halves.copy(tile.bottom, slot, step, BOTTOM, BLOCKS)
     halves.copy(tile.right, slot, step, W, BLOCKS)
     async_copy.commit_group()
 
@@ -116,44 +147,44 @@ def multiply(
     m: gl.tensor,
     column: gl.tensor,
     split: gl.tensor,
+    TOP_ROWS: gl.constexpr,
+    BOTTOM_ROWS: gl.constexpr,
     LOOP: gl.constexpr,
-) -> gl.tuple:
-    """The four quadrants' sums, in `Registers`' order. The other arguments are as in the general loop, `../loop.py`."""
+) -> Registers:
+    """As the last step leaves them. The other arguments are as in the general loop, `../loop.py`."""
     FP8: gl.constexpr = x.pointer.dtype.element_ty == gl.float8e4nv
-    HEIGHT: gl.constexpr = LOOP.block_m // 2
     WIDTH: gl.constexpr = LOOP.block_n // 2
-    X: gl.constexpr = halves.side(0, HEIGHT, LOOP.block_k, "plain", None if FP8 else LOOP.x_scales.layout, False)
-    W: gl.constexpr = halves.side(
-        1, WIDTH, LOOP.block_k, LOOP.w.layout, LOOP.w_scales.layout, LOOP.stream_weights, LOOP.w.gate_run
+    SHARED: gl.constexpr = halves.shared(BOTTOM_ROWS, LOOP.block_k, LOOP.weight_only, False)
+    X_SCALES: gl.constexpr = None if LOOP.x_scales is None else LOOP.x_scales.layout
+    TOP: gl.constexpr = halves.x_side(TOP_ROWS, FP8, X_SCALES, SHARED)
+    BOTTOM: gl.constexpr = halves.x_side(BOTTOM_ROWS, FP8, X_SCALES, SHARED)
+    W: gl.constexpr = halves.weights_side(
+        WIDTH, LOOP.w.layout, LOOP.w_scales.layout, LOOP.w.gate_run, LOOP.stream_weights, SHARED
     )
     tile = Halves(
-        top=halves.open_x(x, x_scales, sources, row, m, X, LOOP),
-        bottom=halves.open_x(x, x_scales, sources, row + HEIGHT, m, X, LOOP),
+        top=halves.open_x(x, x_scales, sources, row, m, TOP, LOOP),
+        bottom=halves.open_x(x, x_scales, sources, row + TOP_ROWS, m, BOTTOM, LOOP),
         left=halves.open_weights(w, w_scales, column, W, LOOP),
         right=halves.open_weights(w, w_scales, column + WIDTH, W, LOOP),
     )
-    # Where K ends within a step, that step is taken first, so that the loop needs no mask.
-    ODD_BLOCKS: gl.constexpr = LOOP.k // 32 % X.blocks
-    WHOLE_STEPS: gl.constexpr = (LOOP.k if LOOP.overruns else LOOP.span) // LOOP.block_k
-    STEPS: gl.constexpr = WHOLE_STEPS + (1 if ODD_BLOCKS else 0)
-    last = (split + 1) * WHOLE_STEPS - 1
-    second = last - (STEPS - 2)
-    _fill(tile, 0, last + 1 if ODD_BLOCKS else second - 1, X, W, ODD_BLOCKS)
-    _fill(tile, 1, second, X, W, 0)
+    STEPS: gl.constexpr = LOOP.span // LOOP.block_k
+    first = _nth_step(gl.to_tensor(0), split, LOOP)
+    _fill(tile, 0, first, TOP, BOTTOM, W, LOOP.k // 32 % W.blocks)
+    _fill(tile, 1, _nth_step(gl.to_tensor(1), split, LOOP), TOP, BOTTOM, W, 0)
     async_copy.wait_group(_PAIRS_IN_FLIGHT + 1)
-    zeros = gl.zeros((HEIGHT, WIDTH), gl.float32, layouts.sums())
-    registers = Registers(
-        sums=(zeros, zeros, zeros, zeros), top=halves.read(tile.top, 0, X), left=halves.read(tile.left, 0, W)
-    )
-    # FP8's step has half the matrix instructions to hide its address arithmetic behind. With two steps to a trip the
-    # slots are constants, which removes most of it. FP4 has no registers to spare for that.
-    TRIP: gl.constexpr = SLOTS if FP8 else 1
+    upper = gl.zeros((TOP_ROWS, WIDTH), gl.float32, layouts.sums(W.split, W.floats))
+    lower = gl.zeros((BOTTOM_ROWS, WIDTH), gl.float32, layouts.sums(W.split, W.floats))
+    top, left = halves.read(tile.top, 0, first, TOP), halves.read(tile.left, 0, first, W)
+    excess = left[1] if LOOP.weight_only else gl.to_tensor(0)
+    registers = Registers(sums=(upper, lower, upper, lower), top=top, left=left, excess=excess)
+    # With two steps to a trip the slots are constants, which removes most of the address arithmetic. The largest tile
+    # has no registers to spare for that, and twice the matrix instructions to hide it behind.
+    TRIP: gl.constexpr = 1 if TOP_ROWS == WIDTH else SLOTS
     if STEPS % TRIP:
-        registers = _step(registers, tile, 0, second + 1, X, W)
-    for first in range(STEPS % TRIP, STEPS, TRIP):
+        registers = _step(registers, tile, 0, gl.to_tensor(0), split, TOP, BOTTOM, W, LOOP)
+    for start in range(STEPS % TRIP, STEPS, TRIP):
         for turn in gl.static_range(TRIP):
-            slot = (first if TRIP == 1 else STEPS % TRIP + turn) & 1
-            # The last two steps copy the last one again, unused: code of their own would make the sums spill.
-            registers = _step(registers, tile, slot, gl.minimum(second + first + turn + 1, last), X, W)
+            slot = (start if TRIP == 1 else STEPS % TRIP + turn) & 1
+            registers = _step(registers, tile, slot, start + turn, split, TOP, BOTTOM, W, LOOP)
     async_copy.wait_group(0)
-    return registers.sums
+    return registers

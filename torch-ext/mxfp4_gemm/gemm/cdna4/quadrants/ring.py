@@ -1,6 +1,6 @@
-"""Moves a tile of bytes a step at a time: from global memory straight into a slot of LDS, and from there to registers.
+"""Moves a tile a step at a time: from global memory straight into a slot of LDS, and from there to registers.
 
-IMAGE is a `layouts.Image`.
+Or, with no slots, straight to registers. IMAGE is a `layouts.Image`.
 """
 
 from typing import Any, NamedTuple
@@ -9,103 +9,95 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna4
 from triton.experimental.gluon.language.amd.cdna4 import async_copy
-from triton.language import core
 
-from . import layouts
+from ...codec import UNIT_SCALE
+from . import images, layouts
 
 SLOTS = gl.constexpr(2)
+_WORD = gl.constexpr(layouts.SCALE_RUN)
 
 
 class Ring(NamedTuple):
     pointer: Any
-    offsets: Any  # of the first step's bytes, as (runs, run)
-    advance: Any  # in bytes, from one step to the next
+    starts: Any  # of the first step's runs, counted in runs
+    advance: Any  # in elements, from one step to the next
     slots: Any
 
 
 @gluon.jit
-def _places(IMAGE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Each run's first place in the image as a column, and the places within a run as a row."""
-    LAYOUT: gl.constexpr = layouts.copied(IMAGE)
-    firsts = gl.arange(0, IMAGE.copied_runs, gl.SliceLayout(1, LAYOUT)) * IMAGE.run
-    return firsts[:, None], gl.arange(0, IMAGE.run, gl.SliceLayout(0, LAYOUT))[None, :]
+def run_starts(IMAGE: gl.constexpr, LAYOUT: gl.constexpr, TRANSPOSED: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The row and the column at which each run starts, for lanes that copy it or, given a LAYOUT, that keep it."""
+    if LAYOUT is None:
+        like = gl.full([IMAGE.copied_runs, IMAGE.run], 0, gl.uint8, layouts.copied(IMAGE))
+    else:
+        like = images.model(IMAGE, LAYOUT, TRANSPOSED)
+    return images.coordinates(images.places(like, IMAGE)[0], IMAGE)
 
 
 @gluon.jit
-def _coordinates(places: gl.tensor, IMAGE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The row and the column that these places of the image hold."""
-    RANK: gl.constexpr = IMAGE.rank
-    index = gl.zeros_like(places)
-    for factor in gl.static_range(RANK):
-        digit = places // layouts.stride_in_image(IMAGE, factor) % IMAGE.factors[factor]
-        index += digit * layouts.stride_in_tile(IMAGE, factor)
-    return index // IMAGE.columns, index % IMAGE.columns
-
-
-@gluon.jit
-def run_starts(IMAGE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The row and the column at which each run starts."""
-    return _coordinates(_places(IMAGE)[0], IMAGE)
-
-
-@gluon.jit
-def open_ring(pointer: gl.tensor, starts: gl.tensor, advance: gl.tensor, IMAGE: gl.constexpr) -> Ring:
-    """`starts` has an offset within each run. Rounding it down also shows the compiler that the runs are aligned."""
+def open_ring(
+    pointer: gl.tensor, starts: gl.tensor, advance: gl.tensor, IMAGE: gl.constexpr, DIRECT: gl.constexpr
+) -> Ring:
+    """`starts` has an offset within each run."""
+    TYPE: gl.constexpr = gl.bfloat16 if pointer.dtype.element_ty == gl.bfloat16 else gl.uint8
+    if DIRECT:
+        slots = gl.to_tensor(0)
+    else:
+        slots = gl.allocate_shared_memory(TYPE, [SLOTS, IMAGE.copied_runs, IMAGE.run], layouts.shared(IMAGE))
     return Ring(
-        pointer=pointer.to(gl.pointer_type(gl.uint8), bitcast=True),
-        offsets=starts // IMAGE.run * IMAGE.run + _places(IMAGE)[1],
+        pointer=pointer.to(gl.pointer_type(TYPE), bitcast=True),
+        starts=starts // IMAGE.run,
         advance=advance,
-        slots=gl.allocate_shared_memory(gl.uint8, [SLOTS, IMAGE.copied_runs, IMAGE.run], layouts.shared(IMAGE)),
+        slots=slots,
     )
 
 
 @gluon.jit
-def copy(ring: Ring, slot: gl.tensor, step: gl.tensor, STREAM: gl.constexpr) -> None:
+def _offsets(starts: gl.tensor, IMAGE: gl.constexpr) -> gl.tensor:
+    """As (runs, run). The multiplication also shows the compiler that the runs are aligned."""
+    return starts * IMAGE.run + images.places(starts, IMAGE)[1]
+
+
+@gluon.jit
+def copy(ring: Ring, slot: gl.tensor, step: gl.tensor, IMAGE: gl.constexpr, STREAM: gl.constexpr) -> None:
     """Starts an asynchronous copy."""
     source = ring.pointer + step * ring.advance
     async_copy.buffer_load_to_shared(
-        ring.slots.index(slot), source, ring.offsets, cache_modifier=".cg" if STREAM else ""
+        ring.slots.index(slot), source, _offsets(ring.starts, IMAGE), cache_modifier=".cg" if STREAM else ""
     )
 
 
 @gluon.jit
-def copy_part(
-    ring: Ring, slot: gl.tensor, step: gl.tensor, COLUMNS: gl.constexpr, FILL: gl.constexpr, IMAGE: gl.constexpr
-) -> None:
-    """Copies a step that has only its first COLUMNS, through registers. It reads no run that starts past them."""
-    firsts, within = _places(IMAGE)
-    wanted = (_coordinates(firsts, IMAGE)[1] < COLUMNS).broadcast_to(ring.offsets.shape)
-    tile = cdna4.buffer_load(ring.pointer + step * ring.advance, ring.offsets, mask=wanted)
-    ring.slots.index(slot).store(gl.where(_coordinates(firsts + within, IMAGE)[1] < COLUMNS, tile, FILL).to(gl.uint8))
+def load(ring: Ring, offset: gl.tensor, columns: gl.tensor, IMAGE: gl.constexpr) -> gl.tensor:
+    """The runs that lie `offset` after the first step's. Given `columns`, those that start past them are zeros.
+
+    A run of scales comes as one word, for `scale_bytes`: Triton would load its bytes one by one.
+    """
+    source = ring.pointer + offset
+    if IMAGE.run == _WORD:
+        source, offsets = source.to(gl.pointer_type(gl.uint32), bitcast=True), ring.starts
+    else:
+        offsets = _offsets(ring.starts, IMAGE)
+    if columns is None:
+        return cdna4.buffer_load(source, offsets)
+    else:
+        firsts, _ = images.places(offsets, IMAGE)
+        wanted = images.coordinates(firsts, IMAGE)[1] < columns
+        return cdna4.buffer_load(source, offsets, mask=wanted.broadcast_to(offsets.shape))
 
 
-# These two only rename registers. They are builtins because Triton 3.6's kernels can't permute by a constant's field.
-@core.builtin
-def _as_image(tile: gl.tensor, IMAGE: gl.constexpr, _semantic: Any = None) -> gl.tensor:
-    image = IMAGE.value
-    tile = tile.reshape(image.factors, _semantic=_semantic).permute(image.order, _semantic=_semantic)
-    return tile.reshape(image.runs, image.run, _semantic=_semantic)
-
-
-@core.builtin
-def _as_tile(runs: gl.tensor, IMAGE: gl.constexpr, _semantic: Any = None) -> gl.tensor:
-    image = IMAGE.value
-    runs = runs.reshape([image.factors[factor] for factor in image.order], _semantic=_semantic)
-    runs = runs.permute([image.order.index(factor) for factor in range(image.rank)], _semantic=_semantic)
-    return runs.reshape(image.rows, image.columns, _semantic=_semantic)
+@gluon.jit
+def scale_bytes(words: gl.tensor, columns: gl.tensor, IMAGE: gl.constexpr) -> gl.tensor:
+    """Given `columns`, those past them are 127: shuffled scales have padding there, which may be NaN."""
+    firsts, within = images.places(words, IMAGE)
+    runs = words >> 8 * within
+    if columns is not None:
+        runs = gl.where(images.coordinates(firsts + within, IMAGE)[1] < columns, runs, UNIT_SCALE)
+    return runs.to(gl.uint8)
 
 
 @gluon.jit
 def read(ring: Ring, slot: gl.tensor, IMAGE: gl.constexpr, LAYOUT: gl.constexpr, TRANSPOSED: gl.constexpr) -> gl.tensor:
-    """A slot's tile, or its transpose, in LAYOUT. The copy into it must have been waited for."""
-    ROWS: gl.constexpr = IMAGE.rows
-    COLUMNS: gl.constexpr = IMAGE.columns
-    # A tile of zeros in that layout, rearranged as the image is, tells which bytes each lane must read.
-    if TRANSPOSED:
-        model = gl.zeros((COLUMNS, ROWS), gl.uint8, LAYOUT).permute(1, 0)
-    else:
-        model = gl.zeros((ROWS, COLUMNS), gl.uint8, LAYOUT)
-    model = _as_image(model, IMAGE)
+    """A slot's runs, for `images.to_tile`. The copy into it must have been waited for."""
     runs = ring.slots.index(slot).slice(0, IMAGE.runs)
-    tile = _as_tile(async_copy.load_shared_relaxed(runs, model.type.layout), IMAGE)
-    return gl.convert_layout(tile.permute(1, 0) if TRANSPOSED else tile, LAYOUT, assert_trivial=True)
+    return async_copy.load_shared_relaxed(runs, images.model(IMAGE, LAYOUT, TRANSPOSED).type.layout)
