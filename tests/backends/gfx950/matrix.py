@@ -67,7 +67,28 @@ def _halves(side, decode=from_bf16):
     return Opcode(run)
 
 
+def _bytes(first, second):
+    """gfx942's FP8, in which a lane's eight bytes are one run of K."""
+
+    def run(waves, instruction):
+        operands = zip((first, second), instruction.operands[1:3], strict=True)
+        _accumulate(waves, instruction, 16, *(values[waves.register_bytes(each)] for values, each in operands))
+
+    return Opcode(run)
+
+
+def _fnuz(mantissa_bits):
+    """By code. The bias is one more than IEEE's, nothing is infinite, and the code of -0 is the only NaN."""
+    exponents, mantissas = np.divmod(np.arange(128), 2**mantissa_bits)
+    bias = 2 ** (6 - mantissa_bits)
+    magnitudes = (mantissas / 2**mantissa_bits + (exponents > 0)) * 2.0 ** (np.maximum(exponents, 1) - bias)
+    return np.concatenate([magnitudes, [np.nan], -magnitudes[1:]])
+
+
+E4M3_FNUZ, E5M2_FNUZ = _fnuz(3), _fnuz(2)
 OPCODES = {
+    "v_mfma_f32_16x16x32_fp8_bf8": _bytes(E4M3_FNUZ, E5M2_FNUZ),
+    "v_mfma_f32_16x16x32_bf8_fp8": _bytes(E5M2_FNUZ, E4M3_FNUZ),
     "v_mfma_scale_f32_16x16x128_f8f6f4": _scaled(16),
     "v_mfma_scale_f32_32x32x64_f8f6f4": _scaled(32),
     "v_mfma_f32_16x16x32_bf16": _halves(16),
