@@ -17,4 +17,7 @@ def in_order(tile: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     elif ORDER == "nibbles":
         # (run, half of a word, nibble) -> (run, nibble, half of a word)
         tile = tile.reshape(RUNS, 32, 4).permute(0, 2, 1).reshape(tile.shape)
+    elif ORDER == "bytes":
+        # (run, block, byte, nibble, half of a word) -> (run, nibble, block, half of a word, byte)
+        tile = tile.reshape(RUNS, 4, 2, 2, 8).permute(0, 3, 1, 4, 2).reshape(tile.shape)
     return tile

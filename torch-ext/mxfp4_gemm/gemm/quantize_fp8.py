@@ -16,6 +16,7 @@ _CARRY, _LARGEST_EXPONENT, _MOST_FOLDED_SCALE = tl.constexpr(0x1FFFFF), tl.const
 _LEAST_NORMAL = tl.constexpr(127 - 6 << 23)  # e4m3's, as the bits of an fp32
 # From a power of two's bits to those of 1.5 times the one whose last place is e4m3's spacing above it.
 _TO_MAGIC = tl.constexpr((23 - 3 << 23) + (1 << 22))
+_TO_LOWEST_EXPONENTS = tl.constexpr(2.0 ** (7 - 127))  # an fp32 then has e4m3's exponent, subnormals included
 _MOST_UNROLLED = tl.constexpr(4)
 
 
@@ -38,6 +39,13 @@ def fp8_scale(top: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The scale byte for values whose largest `magnitudes` is `top`, and their factor: NaN unless that is finite."""
     scale = tl.maximum((tl.minimum(top, FP32_INFINITY) + _CARRY >> 23) - _LARGEST_EXPONENT, 0)
     return scale, scale_value(tl.where(top < FP32_INFINITY, 2 * UNIT_SCALE - scale, NAN_SCALE))
+
+
+@triton.jit
+def _as_fnuz(values: tl.tensor) -> tl.tensor:
+    """e4m3's bytes, which MI300's e4m3fnuz reads as half their values. Its NaN is -0, which `_round` never gives."""
+    bits = (_round(values) * _TO_LOWEST_EXPONENTS).to(tl.int32, bitcast=True)
+    return (bits >> 20 & 0x7F | bits >> 24 & 0x80).to(tl.int8).to(tl.float8e4b8, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["m", "rows_at_once"])
@@ -81,6 +89,8 @@ def quantize_fp8_kernel(
             rounded = values * inverse
             if out.dtype.element_ty == tl.bfloat16:
                 rounded = _round(rounded) * scale_value(folded)
+            elif out.dtype.element_ty == tl.float8e4b8:
+                rounded = _as_fnuz(rounded)
             columns = begin + tl.arange(0, BLOCK_K)
             tile = in_order(rounded.to(out.dtype.element_ty), ORDER)
             tl.store(out + tl.cast(row, tl.int64) * PADDED_K + columns, tile, mask=columns < PADDED_K)
