@@ -11,13 +11,14 @@ from mxfp4_gemm.backends import cdna4, hopper, portable
 from mxfp4_gemm.backends.hopper import expert_tiles, heuristic
 from mxfp4_gemm.backends.hopper.config import grid_of
 from mxfp4_gemm.backends.stand_ins import stand_in
-from mxfp4_gemm.formats.sizes import cdiv
+from mxfp4_gemm.formats.sizes import cdiv, next_power_of_two
 from mxfp4_gemm.runtime import planning
 from mxfp4_gemm.spec.plan import Target
 from mxfp4_gemm.spec.problem import Problem
 
 _CDNA4_TILES, _HOPPER_CONFIGS = 5, 12  # the best by estimate
 _SHORTEST_SPLIT = 512  # of K
+_TALLEST_SIDE = 128  # of the portable backend's tiles, that is a power of two
 _FEWEST_VENDOR_ROWS = 128  # with which the portable backend tries the vendor's GEMM
 
 
@@ -59,12 +60,12 @@ def _portable(problem: Problem, target: Target) -> Iterator[portable.Config]:
     default = portable.default_config(problem, target)
     if problem.m >= _FEWEST_VENDOR_ROWS:
         yield default._replace(library=True)
-    rows = {default.block_m, 2 * default.block_m if problem.m > default.block_m else max(default.block_m // 2, 8)}
+    side = next_power_of_two(default.block_m)
+    rows = {default.block_m, min(2 * side, _TALLEST_SIDE) if problem.m > side else max(side // 2, 8)}
     sizes = itertools.product(rows, (64, 128, 256), (128, 256), _splits_around(default.splits, problem))
     for (block_m, block_n, block_k, splits), warps, stages in itertools.product(sizes, (4, 8), (2, 3, 4)):
-        yield portable.Config(
-            block_m=block_m, block_n=block_n, block_k=block_k, splits=splits, warps=warps, stages=stages
-        )
+        tile = dict(block_m=block_m, block_n=block_n, block_k=block_k, warps=warps, stages=stages)
+        yield default._replace(**tile, splits=splits, library=False)
 
 
 BY_BACKEND = {"cdna4": _cdna4, "hopper": _hopper, "portable": _portable}
