@@ -20,6 +20,7 @@ offline = pytest.importorskip("offline")
 
 PACKAGE = build.package_dir()
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+ONLY_COMPILED = {(Path("gemm/portable/mixed_fp8.py"), "_probe")}
 
 
 def kernels_in(sources):
@@ -51,7 +52,7 @@ def launched_on(arch):
 
 def left_out(backend, sources):
     """Of the backend's own kernels, and of the shared ones that it has none of the same name for."""
-    kernels = kernels_in(sources)
+    kernels = kernels_in(sources) - ONLY_COMPILED
     own = {(path, name) for path, name in kernels if backend in path.parts}
     shared = {(path, name) for path, name in kernels if not {*backends.NAMES} & {*path.parts}}
     wanted = own | {(path, name) for path, name in shared if name not in {name for _, name in own}}

@@ -16,8 +16,15 @@ from mxfp4_gemm.backends import portable
 from .cases import check, kernels, pinned_triton
 from .device import MI300, mi300
 from .errors import OutOfBounds, Race
+from .matrix import E4M3_FNUZ, E5M2_FNUZ
 
-DOCUMENTED_COUNT = 4193
+DOCUMENTED_COUNT = 3923
+FP8 = "_(fp8_bf8|bf8_fp8)"  # Triton may swap the operands
+
+
+def in_fp8(runs):
+    """Of each launch that multiplies, whether it does so in FP8."""
+    return [bool(re.search(FP8, run.assembly)) for run in runs if "v_mfma" in run.assembly]
 
 
 @pytest.mark.parametrize("mode, layout", [*FORMS, ("w4a8", "prepared")])
@@ -29,9 +36,73 @@ def test_each_product_and_layout(mode, layout):
     assert "portable" in kernels(runs) and all("gfx942" in run.assembly for run in runs)
 
 
-@pytest.mark.parametrize("mode, dtype", [("weight_only", torch.float16), ("w4a4", torch.bfloat16)], ids=str)
-def test_many_rows(mode, dtype):
-    check(mode, "prepared", *calls.operands(131, 131, 288, dtype), chip=mi300, dtype=dtype)
+@pytest.mark.parametrize(
+    "mode, dtype, m, height",
+    [
+        ("weight_only", torch.float16, 131, 160),
+        ("w4a4", torch.bfloat16, 230, 128),
+        ("w4a8", torch.float16, 161, 96),
+    ],
+    ids=str,
+)
+def test_many_rows(mode, dtype, m, height):
+    runs = check(mode, "prepared", *calls.operands(m, 259, 288, dtype), chip=mi300, dtype=dtype, place=calls.inset)
+    assert [run.launch.arguments["SPEC"].block_m for run in runs if "SPEC" in run.launch.arguments] == [height]
+    assert in_fp8(runs) == [mode == "w4a8"]
+
+
+@pytest.mark.parametrize("values, dtype", [(E4M3_FNUZ, torch.float8_e4m3fnuz), (E5M2_FNUZ, torch.float8_e5m2fnuz)])
+def test_the_interpreter_reads_fp8_as_torch_does(values, dtype):
+    expected = torch.arange(256, dtype=torch.uint8).view(dtype).double()
+    torch.testing.assert_close(torch.from_numpy(values), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def _each_weight(lowest, highest):
+    """Every code under every scale of a range, in each row. Blocks of zeros, of both signs, have any other scale."""
+    _, data, _ = calls.operands(1, 16, 1024)
+    scales = (lowest + torch.arange(32) * (highest - lowest) // 27).to(torch.uint8).repeat(16, 1)
+    data[:, 28 * 16 :] &= 0x88
+    scales[:, 28:] = torch.tensor([0, 1, 136, 254])
+    return data, scales
+
+
+def _picks(dtype):
+    """A row for each block, which has one of its columns alone. So no weight hides behind a larger one."""
+    return torch.eye(1024, dtype=dtype)[torch.arange(32) * 33]
+
+
+@pytest.mark.parametrize(
+    "mode, dtype, lowest, highest, multiplied_as",
+    [
+        ("weight_only", torch.bfloat16, 9, 135, "_bf16"),
+        ("weight_only", torch.bfloat16, 2, 252, "_bf16"),
+        ("weight_only", torch.float16, 104, 128, "_f16"),
+        ("w4a8", torch.bfloat16, 108, 134, FP8),
+        ("w4a8", torch.bfloat16, 64, 90, FP8),
+        ("w4a8", torch.bfloat16, 107, 134, "_bf16"),
+        ("w4a8", torch.bfloat16, 10, 20, "_bf16"),
+        ("w4a8", torch.bfloat16, 230, 240, "_bf16"),
+    ],
+    ids=str,
+)
+def test_each_decode_is_exact_to_the_ends_of_its_scales(mode, dtype, lowest, highest, multiplied_as):
+    x, (data, scales) = _picks(dtype), _each_weight(lowest, highest)
+    with mi300() as runs:
+        y = calls.multiply(mode, "prepared", x, data, scales)
+    assert torch.equal(y.double(), x.double() @ oracle.dequantize(data, scales).T)
+    assert any(re.search(rf"v_mfma_f32_16x16x\d+{multiplied_as} ", run.assembly) for run in runs)
+
+
+@pytest.mark.parametrize("weights_scale", [64, 125, 134])
+def test_fp8_takes_every_value_of_x_at_any_size(weights_scale):
+    """Each e4m3 number and the ties between them. 448 is past e4m3fnuz's largest, and -0 is its NaN."""
+    grid = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    row = torch.cat([grid, (grid[1:] + grid[:-1]) / 2, torch.tensor([1e-4, 1e-9, 1e-30])])
+    powers = [power for power in (-125, -100, -50, 0, 50, 100, 119) if -110 < power + weights_scale - 127 < 120]
+    x = (torch.cat([row, -row]) * 2.0 ** torch.tensor([*powers, *[0] * 10])[:13, None]).bfloat16()
+    x[-1], x[-2, 5], x[-3, 300] = -0.0, torch.nan, -torch.inf
+    data, scales = oracle.quantize(torch.eye(512) * 2.0 ** (weights_scale - 125))
+    assert in_fp8(check("w4a8", "prepared", x, data, scales, chip=mi300)) == [True]
 
 
 def test_split_k_with_a_bias_and_an_activation():
@@ -79,6 +150,25 @@ def _layer(arguments, *tensors):
 @layers.every_product
 def test_experts_under_any_routing(quantize_input):
     layers.check_routings(_layer, quantize_input, 70)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("quantize_input", [False, "fp8"])
+@torch.no_grad()
+def test_an_experts_last_tile_runs_at_a_height_that_fits(quantize_input):
+    counts = torch.tensor([1, 33, 96, 97, 160, 161, 0, 300])
+    arguments = layers.layer(experts=len(counts), hidden=160, inner=160, quantize_input=quantize_input)
+    x, _, weights = layers.routed(arguments, int(counts.sum()), 1)
+
+    def products(ids):
+        with mi300() as runs:
+            layers.agrees(lambda arguments, *given: mxfp4_gemm.Experts(**arguments)(*given), arguments, x, ids, weights)
+        return [run for run in runs if "SPEC" in run.launch.arguments]
+
+    ids = torch.arange(len(counts)).repeat_interleave(counts).flip(0)[:, None]
+    tall, low = products(ids), products(ids.masked_fill(ids != 1, -1))
+    assert in_fp8(tall) == [bool(quantize_input)] * 2
+    assert all(0 < lower.instructions < 0.7 * taller.instructions for lower, taller in zip(low, tall, strict=True))
 
 
 @pytest.mark.parametrize("quantize_input, dtype", [("fp8", torch.bfloat16), (True, torch.float16)])

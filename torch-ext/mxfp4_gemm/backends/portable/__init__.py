@@ -1,4 +1,4 @@
-"""The backend for every GPU without one of its own: 16-bit matrix instructions, from plain Triton."""
+"""The backend for every GPU without one of its own: 16-bit matrix instructions, and MI300's FP8, from plain Triton."""
 
 from ...formats.mxfp4 import BLOCK
 from ...formats.prepared import TILED, TILED_128
@@ -12,5 +12,5 @@ __all__ = ["BACKEND", "Config", "default_config", "plan", "why_illegal"]
 BACKEND = Backend(
     layout=lambda target: TILED if chip_of(target).amd else TILED_128,
     quantizer=passes.ARITHMETIC_QUANTIZER,
-    quantizes_in_gate=lambda gate_up, down: gate_up.block_n >= 2 * BLOCK,
+    quantizes_in_gate=lambda gate_up, down: gate_up.block_n >= 2 * BLOCK and not down.fp8,
 )

@@ -20,6 +20,7 @@ class Chip(NamedTuple):
     shared_bytes: int  # that one program may have
     tiles: tuple[Tile, ...]  # by height. They are as large as the registers allow
     multiplies_bf16: bool = False  # two at a time
+    multiplies_fp8: bool = False  # of MI300's types
     row_lanes: int = 4  # threads that share a row of a matrix instruction's operand
     vendor_gemm_rows: int | None = (
         None  # with more rows of x than this, expanding the weights for the vendor's GEMM pays
@@ -44,18 +45,23 @@ _GEFORCE = _DATA_CENTRE._replace(
 _BLACKWELL = _DATA_CENTRE._replace(options={"maxnreg": 168})
 _TURING = Chip(amd=False, shared_bytes=64 << 10, tiles=(Tile(block_m=16, block_n=32),))
 
-# On AMD's chips the weights stay in registers only in a tile of four waves that is four times as wide as it is tall.
 _RADEON = Chip(amd=True, shared_bytes=64 << 10, tiles=(Tile(block_m=16, block_n=64), Tile(block_m=32)), row_lanes=2)
 _INSTINCT = Chip(
     amd=True,
     shared_bytes=64 << 10,
-    tiles=(Tile(block_m=16, block_n=64, block_k=256), Tile(block_m=32), Tile(block_m=64, block_n=256, warps=8)),
+    # Each SIMD holds two waves or more, so that one multiplies while another decodes.
+    tiles=(
+        Tile(block_m=16, block_n=64, block_k=256),
+        *(Tile(block_m=rows) for rows in (32, 64, 96)),
+        *(Tile(block_m=rows, block_n=256, warps=8) for rows in (128, 160)),
+    ),
     # With these a thread gives each matrix instruction eight neighbouring columns.
     options={"matrix_instr_nonkdim": 16, "kpack": 2},
 )
 _BY_ARCH = {
     "sm_80": _DATA_CENTRE,
     "sm_90": _DATA_CENTRE,
+    "gfx942": _INSTINCT._replace(multiplies_fp8=True),
     "gfx950": _INSTINCT._replace(options={"matrix_instr_nonkdim": 16}),
 }
 _BY_PREFIX = {"gfx9": _INSTINCT, "gfx": _RADEON, "sm_7": _TURING, "sm_10": _BLACKWELL, "sm_": _GEFORCE}

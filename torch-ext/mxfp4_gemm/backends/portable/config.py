@@ -7,13 +7,13 @@ from ...formats.mxfp4 import BLOCK
 from ...formats.sizes import cdiv
 from ...formats.tiled import TILE_K
 from ...spec.plan import Target
-from ...spec.problem import Problem
+from ...spec.problem import Format, Problem
 from .. import passes, why_unlisted
 from . import vendor_gemm
 from .chips import chip_of
 
 _CHOICES = {
-    "block_m": (8, 16, 32, 64, 128),
+    "block_m": (8, 16, 32, 64, 96, 128, 160),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (64, 128, 256, 512),
     "splits": range(1, 65),
@@ -24,6 +24,9 @@ _SHORTEST_VENDOR_GEMM_SUM = 1024  # with a shorter K, the pass over the sums tak
 _MOST_SPLITS, _MOST_PARTIAL_BYTES = 16, 24_000_000
 _WAITING = 0.5  # how much longer a step takes where no other program hides its loads
 _REDUCTION_STEPS, _PARTIAL_STEPS = 2, 3  # for that launch, and for each program's sums on their way to it
+_MATRIX_ROWS = 16  # of AMD's matrix instructions
+_LOW_EXPERT_TILE = 64
+_FP8_DOWN_ROWS = 32  # an expert's. With no more, quantising the hidden values in the gate saves more than FP8 does
 
 
 class Config(NamedTuple):
@@ -34,24 +37,42 @@ class Config(NamedTuple):
     warps: int
     stages: int
     library: bool = False  # the route of `vendor_gemm.py`, which has no use for the other fields
+    fp8: bool = False  # W4A8 on FP8 matrix instructions
 
 
-def _shared_bytes(config: Config, problem: Problem) -> int:
+def subtile_rows(config: Config, target: Target) -> int:
+    """On AMD's chips Triton gives each wave weights of its own if it has as many rows of them as a product has of x."""
+    if not chip_of(target).amd:
+        return config.block_m
+    return math.gcd(config.block_m, max(config.block_n // config.warps, _MATRIX_ROWS))
+
+
+def _shared_bytes(config: Config, problem: Problem, target: Target) -> int:
     """Triton holds the steps that it has fetched ahead, and may pass one decoded operand between warps.
 
     After the loop, the sums pass through the same memory.
     """
     x, weights = 2 * config.block_m * passes.terms(problem), config.block_n // 2
-    step = config.block_k * (x + weights) + config.block_k // BLOCK * config.block_n
-    return max(max(config.stages - 1, 1) * step + config.block_k * weights, 4 * config.block_m * config.block_n)
+    if chip_of(target).amd:  # whose packed weights wait in registers
+        step, passed = x, config.block_n * (min(config.block_n // config.warps, config.block_m) < _MATRIX_ROWS)
+    else:
+        step, passed = x + weights + config.block_n / BLOCK, weights
+    loop = config.block_k * (max(config.stages - 1, 1) * step + passed)
+    return max(int(loop), 4 * subtile_rows(config, target) * config.block_n)
 
 
 def fitted(config: Config, problem: Problem, target: Target) -> Config:
     """As it runs: with steps no shorter than a prepared tile, and with as many of its stages as fit."""
     config = config._replace(block_k=max(config.block_k, TILE_K))
-    while config.stages > 2 and _shared_bytes(config, problem) > chip_of(target).shared_bytes:
+    while config.stages > 2 and _shared_bytes(config, problem, target) > chip_of(target).shared_bytes:
         config = config._replace(stages=config.stages - 1)
     return config
+
+
+def _fits_fp8(problem: Problem, target: Target) -> bool:
+    """The bounds on the scales that suit cuBLAS keep the accumulators inside fp32's range here too, whatever x is."""
+    scales_fit = problem.weight_kind.fits_e5m2 and problem.weight_kind.fits_cublas
+    return chip_of(target).multiplies_fp8 and problem.x.quantize_to is Format.FP8 and bool(scales_fit)
 
 
 def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
@@ -59,7 +80,11 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return reason
     if config.library:
         return vendor_gemm.why_not(problem, target)
-    if _shared_bytes(fitted(config, problem, target), problem) > chip_of(target).shared_bytes:
+    if subtile_rows(config, target).bit_count() > 1:
+        return "block_m must be a power of two on NVIDIA's GPUs"
+    if config.fp8 and not _fits_fp8(problem, target):
+        return "fp8 needs MI300, W4A8 and prepared weights whose scales allow it"
+    if _shared_bytes(fitted(config, problem, target), problem, target) > chip_of(target).shared_bytes:
         return "the tiles do not fit in shared memory"
     return None
 
@@ -80,10 +105,12 @@ def _splits(config: Config, problem: Problem, target: Target) -> int:
 
 
 def _tile(problem: Problem, target: Target) -> Config:
-    """The shortest that holds x's rows, or else the tallest. Two terms of x take twice the registers."""
+    """The shortest that holds x's rows in the fewest tiles. Two terms of x take twice the registers."""
     shortest, *others = chip_of(target).tiles
     tiles = [shortest, *(tile for tile in others if tile.block_m * passes.terms(problem) <= others[-1].block_m)]
-    return Config(splits=1, **next((tile for tile in tiles if problem.m <= tile.block_m), tiles[-1])._asdict())
+    if problem.stack and problem.stack.offsets:  # the tallest runs at each lower height too, so few need be compiled
+        tiles = [tile for tile in tiles if tile.block_m <= _LOW_EXPERT_TILE or tile is tiles[-1]]
+    return Config(splits=1, **min(tiles, key=lambda tile: cdiv(problem.m, tile.block_m))._asdict())
 
 
 def default_config(problem: Problem, target: Target) -> Config:
@@ -95,4 +122,6 @@ def default_config(problem: Problem, target: Target) -> Config:
         and not vendor_gemm.why_not(problem, target)
     ):
         return config._replace(library=True)
-    return config._replace(splits=_splits(config, problem, target))
+    second = problem.stack and problem.stack.routed_among and not problem.epilogue.gate
+    fp8 = _fits_fp8(problem, target) and not (second and problem.m <= _FP8_DOWN_ROWS)
+    return config._replace(splits=_splits(config, problem, target), fp8=fp8)

@@ -16,7 +16,7 @@ from ..constants import for_kernels
 from ..schedule import schedule, sources
 from . import vendor_gemm
 from .chips import chip_of
-from .config import Config, fitted
+from .config import Config, fitted, subtile_rows
 
 
 class KernelSpec(NamedTuple):
@@ -30,14 +30,17 @@ class KernelSpec(NamedTuple):
     w: Addressing
     w_scales: Addressing
     in_vectors: bool  # otherwise the weights are loaded byte by byte
-    # The decode, which is to bf16 from any scales unless one of the first two holds. `Chip` explains the others.
+    # The decode, which is to bf16 from any scales unless one of the first three holds. `Chip` explains the others.
+    fp8: bool
     fp16: bool
     moderate_scales: bool
     amd: bool
     multiplies_bf16: bool
     row_lanes: int
+    products: int  # in a step
     # The tile:
     block_m: int
+    subtile_m: int
     block_n: int
     block_k: int
 
@@ -46,14 +49,17 @@ _Constants = for_kernels(KernelSpec)
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Plan:
-    config = config._replace(**vendor_gemm.TILE) if config.library else fitted(config, problem, target)
+    config = config._replace(**vendor_gemm.TILE, fp8=False) if config.library else fitted(config, problem, target)
     chip, n, k, terms = chip_of(target), problem.n, problem.k, passes.terms(problem)
     prepared = BY_NAME[problem.w.addressing.layout].private
     span, padded_k = passes.span_of(problem, config.splits, config.block_k), round_up(k, TILE_K)
     first, x, x_columns, x_rows = Plan(), problem.x.values, k, problem.ungathered.m
     if problem.x.multiplied_as is not Format.FLOAT or terms > 1 or not prepared:
-        first = passes.stage(problem.ungathered, target, TILE_K, None if prepared else "nibbles")
-        x, x_columns = dense("staged", passes.staged_dtype(problem), x_rows, padded_k), padded_k
+        if config.fp8:
+            first = passes.quantize_fp8(problem.ungathered, target, torch.float8_e4m3fnuz, TILE_K, "bytes")
+        else:
+            first = passes.stage(problem.ungathered, target, TILE_K, None if prepared else "nibbles")
+        x, x_columns = dense("staged", first.buffers[0].dtype, x_rows, padded_k), padded_k
     spec = _Constants(
         n=n,
         k=k,
@@ -62,12 +68,15 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         w=problem.w.addressing,
         w_scales=problem.w_scales.addressing,
         in_vectors=problem.w.in_vectors,
+        fp8=config.fp8,
         fp16=x.dtype == torch.float16,
         moderate_scales=bool(problem.weight_kind.moderate_scales),
         amd=chip.amd,
         multiplies_bf16=chip.multiplies_bf16,
         row_lanes=chip.row_lanes,
+        products=(1 if config.fp8 else 2) if chip.amd else 4,
         block_m=config.block_m,
+        subtile_m=subtile_rows(config, target),
         block_n=config.block_n,
         block_k=config.block_k,
     )

@@ -76,6 +76,14 @@ def decode(step: tl.tuple, NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def columns(NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    QUARTER: tl.constexpr = 8 if SPEC.w.layout == "tiled" else 32
+    words = tl.arange(0, SPEC.block_k // 4)
+    places = words // QUARTER * (4 * QUARTER) + NIBBLE * QUARTER + words % QUARTER
+    return tl.max_contiguous(tl.multiple_of(places, QUARTER), QUARTER)
+
+
+@triton.jit
 def restore(total: tl.tensor, w_scales: tl.tensor, first_n: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     if SPEC.fp16:
         total = total * 2.0 ** (UNIT_SCALE - FP16_SCALE) * scale_value(load_row_scales(w_scales, first_n, SPEC))

@@ -10,7 +10,7 @@ from .weights import Corner
 
 @triton.jit
 def load_row_scales(w_scales: tl.tensor, first_n: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    if SPEC.fp16:
+    if SPEC.fp16 or SPEC.fp8:
         return (amd.load_row_scales if SPEC.amd else nvidia.load_row_scales)(w_scales, first_n, SPEC)
     else:
         return UNIT_SCALE
@@ -22,17 +22,14 @@ def load(corner: Corner, row_scales: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def decode(step: tl.tuple, NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    return (amd.decode if SPEC.amd else nvidia.decode)(step, NIBBLE, SPEC)
+def decode(step: tl.tuple, PRODUCT: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    return (amd.decode if SPEC.amd else nvidia.decode)(step, PRODUCT, SPEC)
 
 
 @triton.jit
-def columns_of(NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    """Of a step's x, those that meet this nibble of each word. For raw weights a pass has interleaved x."""
-    QUARTER: tl.constexpr = 8 if SPEC.w.layout == "tiled" else 32
-    words = tl.arange(0, SPEC.block_k // 4)
-    columns = words // QUARTER * (4 * QUARTER) + NIBBLE * QUARTER + words % QUARTER
-    return tl.max_contiguous(tl.multiple_of(columns, QUARTER), QUARTER)
+def columns_of(PRODUCT: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """Of a step's x, those that meet this operand's. For raw weights, and for FP8, a pass has interleaved x."""
+    return (amd.columns if SPEC.amd else nvidia.columns)(PRODUCT, SPEC)
 
 
 @triton.jit

@@ -22,8 +22,8 @@ def expand_panel_kernel(
     corner = Corner(data=w, scales=w_scales, row=first_n, block=k // 32)
     packed = load(corner, load_row_scales(w_scales, first_n, SPEC), SPEC)
     starts = panel + (tile * SPEC.block_n + tl.arange(0, SPEC.block_n))[:, None] * (STEPS * SPEC.block_k) + k
-    for nibble in tl.static_range(4):
-        tl.store(starts + columns_of(nibble, SPEC)[None, :], decode(packed, nibble, SPEC))
+    for product in tl.static_range(SPEC.products):
+        tl.store(starts + columns_of(product, SPEC)[None, :], decode(packed, product, SPEC))
 
 
 @triton.jit(do_not_specialize=["m", "first_tile", "tiles"])
