@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import pickle
 import re
 import weakref
 
@@ -11,6 +12,7 @@ import torch
 
 import mxfp4_gemm as mx
 from model_kit import ROOT, assert_same_state, auto_class, library, run_script, stock, tiny
+from mxfp4_gemm.checkpoints.targets import Targets
 from test_configs import tensors
 
 integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
@@ -56,6 +58,7 @@ def test_quantise_save_and_load(family, tmp_path):
     model, source = quantised(family, tmp_path)
     count, expected = source.num_parameters(), logits(mx.quantize_model(source))
     assert_same_state(model.state_dict(), source.state_dict())
+    assert b"mxfp4_gemm.pretrained" not in pickle.dumps(model._weight_conversions)
     model.save_pretrained(tmp_path / "packed")
     source.save_pretrained(tmp_path / "ours")
     assert stated(tmp_path / "packed")["quant_method"] == ("mxfp4" if family == "gpt_oss" else "compressed-tensors")
@@ -200,17 +203,39 @@ def test_a_model_is_freed_when_its_last_name_goes(tmp_path):
         assert layer() is None
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_loading_never_holds_the_float_model(family, tmp_path):
-    source = tiny(family, hidden_size=256, intermediate_size=512, num_hidden_layers=96)
-    source.save_pretrained(tmp_path)
-    largest = max(parameter.nbytes for parameter in source.parameters()) / 1e6
-    figures = re.findall(
-        r"peak ([\d.]+) MB, packed model ([\d.]+)", run_script("benchmarks/loading.py", tmp_path).stdout
-    )
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("qwen3_moe", {"moe_intermediate_size": 1024})])
+def test_loading_holds_the_packed_model_and_at_most_one_layer(family, changes, tmp_path):
+    sizes = dict(hidden_size=1024, intermediate_size=4096, num_hidden_layers=3) | changes
+    tiny(family, **sizes).save_pretrained(tmp_path)
+    output = run_script("benchmarks/loading.py", tmp_path).stdout
+    layer = float(re.search(r"layer has ([\d.]+) MB", output)[1])
+    figures = re.findall(r"peak ([\d.]+) MB, packed model ([\d.]+) MB, of which ([\d.]+)", output)
     assert len(figures) == 2
-    for peak, size in (map(float, pair) for pair in figures):
-        assert 0.9 * size < peak < 1.5 * size + 2 * largest
+    for peak, size, kept in (map(float, each) for each in figures):
+        assert 0.9 * size < kept <= peak < kept + layer
+
+
+@pytest.mark.parametrize("change", [None, torch.ones(32, 32)], ids=["missing", "misshapen"])
+def test_a_damaged_expert_is_refused(change, tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    state = tensors(tmp_path) | {"model.layers.1.mlp.experts.3.down_proj.weight": change}
+    kept = {key: value.clone() for key, value in state.items() if value is not None}
+    library("safetensors.torch").save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises((ValueError, RuntimeError), match="experts.down_proj has shape|conversion"):
+        opened(tmp_path)
+
+
+def test_the_time_for_a_layers_names_does_not_follow_the_depth(tmp_path, monkeypatch):
+    """Each block's modules hold the config, and so are roots from which it may count names."""
+    find, counts = Targets.find, []
+    monkeypatch.setattr(Targets, "find", lambda self, names: counts[-1].append(len(names)) or find(self, names))
+    for depth in 1, 6:
+        quantised("qwen3_moe", tmp_path / str(depth), {"num_hidden_layers": depth})[0].save_pretrained(
+            tmp_path / "packed"
+        )
+        counts.append([])
+        opened(tmp_path / "packed")
+    assert max(counts[0]) == max(counts[1])
 
 
 def test_the_docs_lines_lead_to_a_folder_that_pipeline_opens(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Matches a checkpoint's weights, rotations and products to a model's layers. It changes neither."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,7 +57,7 @@ class Matching:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         matrices = {join(name, matrix) for layer in layers for name in layer.names for matrix in layer.matrices}
         self._left = _by_float_keys(given, weights, {*matrices, *parameters})
-        self._stored_keys, self._recipe, self._roots = stored_keys, recipe, record.roots(model)
+        self._stored_keys, self._recipe, self._roots = stored_keys, recipe, set(record.roots(model))
         self._rotations = StoredRotations(recipe, dict(self._left))
         self.packed: list[tuple[Layer, list[Source], Product]] = []
         self.expanded: dict[str, str | None] = {}
@@ -76,7 +77,8 @@ class Matching:
         name, key = key.removesuffix(".weight"), piece.keys[0] if isinstance(piece, Quantized) else key
         names = [name, self._stored_keys[key].removesuffix(key.removeprefix(name)), *layer.names]
         kinds = [LINEAR, type(layer.module).__name__] + [PACKED] * isinstance(piece, Packed)
-        return [*names, *(each.removeprefix(f"{root}.") for root in self._roots if root for each in names), *kinds]
+        stems = ((each, stem) for each in names for stem in itertools.accumulate(each.split("."), "{}.{}".format))
+        return [*names, *(each.removeprefix(f"{stem}.") for each, stem in stems if stem in self._roots), *kinds]
 
     def _take(self, key: str, shape: tuple[int, ...]) -> Any:
         if key not in self._left:

@@ -96,6 +96,8 @@ class Quantizer:
                 if METHOD in (stated.get("quant_method"), stated.get("packed_by")) and self._job.has_the_models_names():
                     conversions = []
                 self._job.set_aside(conversions)
+            else:
+                self._job.go_before(conversions)
         return conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
