@@ -23,6 +23,7 @@ import expert_workload
 import mxfp4_gemm as mx
 import timing
 from expert_workload import LAYERS, ExpertShape, ExpertWorkload
+from mxfp4_gemm.models.warmup import compile_together
 from workload import Shape
 
 Tensor = torch.Tensor
@@ -98,18 +99,20 @@ def _passes(leaves: list[Tensor], layers: list[Callable[..., Tensor]]) -> Callab
 
 
 def _gated_layers(shape: ExpertShape) -> dict[str, list[Callable[[], Tensor]]]:
-    work, calls = ExpertWorkload(shape), {}
+    work = ExpertWorkload(shape)
+    data, scales = work.arguments["gate_up"]
+    calls: dict[str, list[Callable[[], Tensor]]] = {}
     for name, gate in GATES.items():
         rows = work.layer.inner * (2 if gate.get("gated", True) else 1)
-        layer = mx.Experts([part[:, :rows] for part in work.arguments["gate_up"]], work.arguments["down"], **gate)
+        layer = mx.Experts((data[:, :rows], scales[:, :rows]), work.arguments["down"], **gate)
         calls[name] = [functools.partial(layer, work.x, *routing) for routing in work.routings]
     return calls
 
 
 def _compile(shape: Shape | ExpertShape, gates: bool) -> None:
     if gates and isinstance(shape, ExpertShape):
-        for calls in _gated_layers(shape).values():
-            calls[0]()
+        layers = _gated_layers(shape).values()
+        compile_together(lambda: [calls[0]() for calls in layers], [torch.device("cuda", 0)])
     else:
         step = _step(shape, with_floats=False)
         _passes(step.leaves, step.packed)()

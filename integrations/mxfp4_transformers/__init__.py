@@ -75,5 +75,6 @@ def from_pretrained(
     if not isinstance(choices, Mxfp4GemmConfig):
         raise TypeError(f"quantization_config is {type(choices).__name__}; expected an Mxfp4GemmConfig")
     if quantize_input is not None:
-        choices = Mxfp4GemmConfig(**choices.options() | {"quantize_input": quantize_input})
+        options: dict[str, Any] = choices.options() | {"quantize_input": quantize_input}
+        choices = Mxfp4GemmConfig(**options)
     return load(_LIBRARY, auto_class, name_or_folder, choices, kwargs)

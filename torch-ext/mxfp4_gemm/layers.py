@@ -1,5 +1,7 @@
 """Layers for `kernels.kernelize`, which puts a layer's `forward` on a module of the model's own."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -17,7 +19,7 @@ from .spec.options import Options
 
 __all__ = ["MXFP4Experts", "MXFP4Linear"]
 
-_SWIGLU = {"activation": "silu", "alpha": 1.0, "beta": 0.0, "limit": None, "up_limit": None}
+_SWIGLU: dict[str, Any] = {"activation": "silu", "alpha": 1.0, "beta": 0.0, "limit": None, "up_limit": None}
 
 
 def _as_it_lies(data: torch.Tensor, scales: torch.Tensor) -> Weight:

@@ -126,7 +126,7 @@ def _grouped_cases(device: torch.device, generator: torch.Generator) -> Iterator
     run = functools.partial(grouped_matmul, x.to(device), weight, offsets)
     yield Case("grouped_matmul", run, (x.double() @ matrices.mT)[owners, range(m)])
     saved = {"w": data, "w_scales": scales, "offsets": offsets}
-    run = functools.partial(input_gradient, kind, gradient.to(device), x.dtype, x.dtype, saved)
+    run = functools.partial(input_gradient, WeightKind(*kind), gradient.to(device), x.dtype, x.dtype, saved)
     yield Case("grouped_matmul's gradient", run, (gradient.double() @ matrices)[owners, range(m)])
 
 
@@ -135,7 +135,9 @@ def _gradient_cases(device: torch.device, generator: torch.Generator, weight: Pa
     plain = *_moved(weight, device), WeightKind(n=_N, k=_K)
     for name, (data, scales, kind), m in (("prepared", prepared, _ROWS[-1]), *(("plain", plain, m) for m in _ROWS)):
         saved = {"w": data, "w_scales": scales}
-        run = functools.partial(input_gradient, kind, gradient[:m].to(device), gradient.dtype, gradient.dtype, saved)
+        run = functools.partial(
+            input_gradient, WeightKind(*kind), gradient[:m].to(device), gradient.dtype, gradient.dtype, saved
+        )
         expected = gradient[:m].double() @ mxfp4.dequantize(*weight).double()
         yield Case(f"the gradient of {m} rows, on {name} weights", run, expected)
     sums, upstream = _draw(generator, _TOKENS, 2 * _INNER).float(), _draw(generator, _TOKENS, _INNER)

@@ -39,7 +39,7 @@ def _by_vendor(problem: Problem, target: Target, weights: dict[str, Any]) -> Pla
     panel = Buffer(name="panel", shape=(problem.k, tiles * _TILE_K), dtype=torch.bfloat16)
     plans, programs = [Plan(buffers=(panel,))], cdiv(problem.k, _BLOCK_N) * tiles
     for first in range(0, all_tiles, tiles):
-        arguments = dict(weights, panel=Pointer(panel.name), first_tile=first, TILES=tiles)
+        arguments: dict[str, Any] = dict(weights, panel=Pointer(panel.name), first_tile=first, TILES=tiles)
         product = PanelMatmul(x=problem.x.values, panel=panel.name, first_column=first * _TILE_K)
         plans += [passes.single(transposed.expand_columns_kernel, target, programs, **arguments), Plan((product,))]
     return chain(*plans)

@@ -43,7 +43,7 @@ def _without_weights(dtype: torch.dtype) -> Iterator[None]:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     usual = torch.get_default_dtype()
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
         try:
             torch.set_default_dtype(dtype)
             yield

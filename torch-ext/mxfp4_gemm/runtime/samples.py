@@ -51,7 +51,8 @@ def _configs(product: Product, target: Target) -> Iterator[Any]:
 
 def samples(products: list[Product], n: int, k: int, target: Target, device: torch.device) -> Iterator[Sample]:
     """For prepared weights, each product's config for the most rows. Then any config that launches another kernel."""
-    module, seen = backends.module_of(target), set()
+    module = backends.module_of(target)
+    seen: set[object] = set()
     configs = {product: list(_configs(product, target)) for product in products}
     largest = [(product, configs[product][0], True) for product in products if product.aligned]
     others = [(product, config, False) for product in products for config in configs[product]]
