@@ -35,9 +35,14 @@ def quantized(tile: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def bias_places(columns: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
+    return columns % 2 * (EPILOGUE.bias_columns // 2) + columns // 2 if EPILOGUE.bias_in_halves else columns
+
+
+@triton.jit
 def bias_pointers(columns: tl.tensor, matrix: tl.tensor, output: tl.tuple, EPILOGUE: tl.constexpr) -> tl.tensor:
     """Where every row has the same bias."""
-    places = columns % 2 * (EPILOGUE.bias_columns // 2) + columns // 2 if EPILOGUE.bias_in_halves else columns
+    places = bias_places(columns, EPILOGUE)
     return output.bias.pointer + matrix * output.bias_stride + places * output.bias.column_stride
 
 
