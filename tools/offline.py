@@ -16,6 +16,7 @@ build.write_source_ops()
 
 from mxfp4_gemm import backends  # noqa: E402
 from mxfp4_gemm.runtime import compat, launch, routine  # noqa: E402
+from mxfp4_gemm.runtime.compiler_process import settle_cache_key  # noqa: E402
 from mxfp4_gemm.spec.plan import Launch, Target  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
@@ -54,16 +55,13 @@ def specialize(step: Launch, tensors: Tensors, arch: str) -> tuple[GPUTarget, An
     else:
         target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     kernel, backend = step.kernel, triton.compiler.make_backend(target)
-    # With what the JIT adds, the result lands in Triton's cache under the key that a real launch looks up.
-    extra = {"debug": False, "instrumentation_mode": triton.knobs.compilation.instrumentation_mode}
-    keywords = launch.bind(step.sized(), tensors) | step.options | extra
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    return target, *kernel._pack_args(backend, keywords, *binder(**keywords))
+    return target, *compat.specialization(kernel, launch.bind(step.sized(), tensors) | step.options, backend, binder)
 
 
 def compile_launch(step: Launch, tensors: Tensors, arch: str) -> Any:
     """The kernel that Triton would compile for this launch."""
-    compat.settle_cache_key(kernel := step.kernel)
+    settle_cache_key(kernel := step.kernel)
     target, options, signature, constants, attributes = specialize(step, tensors, arch)
     source = triton.compiler.ASTSource
     if kernel.is_gluon():

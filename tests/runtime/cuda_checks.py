@@ -2,7 +2,8 @@
 
 import functools
 import gc
-import threading
+import subprocess
+import sys
 import weakref
 from unittest import mock
 
@@ -65,11 +66,18 @@ def outlive_tritons_cache():
 
 
 def warm_up():
-    """Every kernel compiles off the main thread, and none is launched until all have."""
-    threads = []
-    triton.knobs.compilation.listener = lambda **details: threads.append((threading.get_ident(), len(stubbed_gpu.seen)))
-    launches(functools.partial(mxfp4_gemm.warmup, WEIGHT, 70))
-    assert len(threads) > 2 and all(thread != threading.get_ident() and not seen for thread, seen in threads), threads
+    """Every kernel compiles in another process, which a first call only starts. With a warm cache none starts."""
+    found, warmup = [], functools.partial(mxfp4_gemm.warmup, WEIGHT, 70)
+    triton.knobs.compilation.listener = lambda cache_hit, **details: found.append(cache_hit)
+    for is_cold in True, False:
+        routine.forget()
+        with mock.patch.object(subprocess, "Popen", wraps=subprocess.Popen) as popen:
+            assert not launches(functools.partial(warmup, wait=False)).seen
+            assert launches(warmup).seen
+        commands = [call.args[0] for call in popen.call_args_list]
+        assert any(command[0] == sys.executable for command in commands) == is_cold
+        assert "__triton_launcher" not in str(commands)
+    assert len(found) > 2 and all(found), found
     seen, dispatched, _ = launches(functools.partial(mxfp4_gemm.matmul, TALL[:67], WEIGHT))
     assert seen and not dispatched
 

@@ -172,3 +172,28 @@ def test_after_warmup_no_smaller_top_k_needs_another_kernel(arch, quantize_input
             layer(x, ids, shares)
             layer(x, ids.int(), shares.bfloat16())
     assert kernels == warm
+
+
+@torch.no_grad()
+def test_warmup_for_one_routing_has_fewer_kernels_and_all_that_it_needs():
+    offline, kernels = pytest.importorskip("offline", exc_type=ImportError), set()
+    layer = mx.Experts(**(arguments := expert_layers.layer(experts=16, hidden=96, inner=64)))
+
+    def note(step, tensors):
+        kernels.add(repr((step.kernel.__name__, step.options, offline.specialize(step, tensors, "sm_90")[2:])))
+
+    with offline.pretend(offline.target_named("sm_90"), note):
+        mx.warmup(layer, 40, top_k=4, routing=(torch.int32, torch.float32))
+        warm = set(kernels)
+        for tokens in range(1, 41):
+            x, ids, shares = expert_layers.routed(arguments, tokens, 4)
+            layer(x, ids.int(), shares.float())
+        assert kernels == warm
+        mx.warmup(layer, 40, top_k=4)
+    assert len(kernels) > len(warm)
+
+
+@pytest.mark.parametrize("options", [{"routing": torch.int32}, {"routing": (torch.int32,)}, {"wait": "no"}])
+def test_warmup_names_a_wrong_option(options):
+    with pytest.raises(TypeError, match=f"{next(iter(options))} is"):
+        mx.warmup(mx.Experts(**LAYER), 4, **options)

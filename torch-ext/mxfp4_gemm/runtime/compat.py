@@ -1,12 +1,11 @@
 """Every private name of torch and Triton that the host code uses. Read this file first after an upgrade."""
 
-import ast
 import copy
 import functools
+import hashlib
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from ..spec.plan import Launch, TensorMap
+from .compiler_process import Job
 
 # torch's own C functions, which a build for CPUs lacks. A wrapper around each would show in a call's host time.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -37,7 +37,6 @@ _HOOKS = (
 # Where tests compare `launcher_call` with Triton's own dispatch, as the driver sees them.
 DIRECT_TRITONS, _DIRECT_ARCHS = ("3.6", "3.7", "3.8", "3.9"), ("sm_90", "gfx950", "gfx942")
 _PAD_WITH_ZEROS, _CACHED_MAPS = 0, 1024
-_TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
 
 def is_traced() -> bool:
@@ -94,20 +93,41 @@ def mm_in_fp32(x: torch.Tensor, w: torch.Tensor, sums: torch.Tensor) -> None:
     torch.mm(x, w.T, out_dtype=torch.float32, out=sums)
 
 
-def settle_cache_key(function: Any) -> None:
-    """Lets another process find a kernel in Triton's disk cache, whatever each compiled before it.
+def specialization(kernel: Any, arguments: dict[str, Any], backend: Any, binder: Any) -> tuple[Any, ...]:
+    """The options, signature, constants and attributes that Triton's dispatch would compile a launch for."""
+    from triton import knobs
 
-    In Triton 3.6 a function's key depends on which of its callees were hashed earlier. This hashes them all first.
-    """
-    if function.hash is None:
-        nodes = (node for node in ast.walk(function.parse()) if isinstance(node, ast.Name | ast.Attribute))
-        names = dict.fromkeys(node.id if isinstance(node, ast.Name) else node.attr for node in nodes)
-        values = [function.fn.__globals__.get(name) for name in names]
-        values += [vars(value).get(name) for value in values if isinstance(value, ModuleType) for name in names]
-        for value in values:
-            if value is not function and type(value).__name__ in _TRITON_FUNCTIONS:
-                settle_cache_key(value)
-        _ = function.cache_key
+    # With what the dispatch adds, the result lands in Triton's cache under the key that a launch looks up.
+    arguments = arguments | {
+        "debug": knobs.runtime.debug,
+        "instrumentation_mode": knobs.compilation.instrumentation_mode,
+    }
+    return kernel._pack_args(backend, arguments, *binder(**arguments))
+
+
+def compile_job(kernel: Any, arguments: dict[str, Any], seen: set[Any]) -> Job | None:
+    """For a launch on the current GPU. None if Triton's disk cache has its kernel, or if `seen` has, which it joins."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton.runtime import cache, driver
+
+    *_, target, backend, binder = kernel.device_caches[driver.active.get_current_device()]
+    if (known := (kernel, target, str(binder(**arguments)[1:]))) in seen:
+        return None
+    seen.add(known)
+    options, *specialized = specialization(kernel, arguments, backend, binder)
+    source = kernel.ASTSource(kernel, *specialized)
+    key = cache.get_cache_key(source, backend, options, get_cache_invalidating_env_vars())
+    if cache.get_cache_manager(hashlib.sha256(key.encode()).hexdigest()).get_group(f"{source.name}.json"):
+        return None
+    return Job(
+        module=kernel.fn.__module__,
+        name=kernel.fn.__name__,
+        source_class=type(source),
+        specialization=tuple(specialized),
+        target=target,
+        options=vars(options),
+        launcher_class=driver.active.launcher_cls if triton_release() == "3.6" else None,
+    )
 
 
 class Computed(NamedTuple):

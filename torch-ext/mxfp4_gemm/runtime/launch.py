@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from triton import AsyncCompileMode, knobs
+from triton import knobs
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..spec.checks import DATA, SCALES
 from ..spec.plan import RECORDS, Launch, Matmul, PanelMatmul, Plan, Pointer, ScaledMatmul, Target, TensorMap
 from ..spec.problem import Tensors
 from ..spec.rows import sized
-from . import compat, direct, graphs
+from . import compat, direct, graphs, precompile
+from .compiler_process import settle_cache_key
 
 _REHEARSING = ContextVar("rehearsing", default=False)
 # For AMD, Triton compiles 32-bit offsets into a tensor whose storage is under 2 GiB. One of fewer bytes than this stays
@@ -24,14 +24,15 @@ _MAY_OUTGROW_OFFSETS = 2**29
 
 
 @contextmanager
-def rehearsal() -> Iterator[None]:
-    """Inside, a plan's first run launches nothing, and its kernels compile in threads. Errors wait for the real run."""
+def rehearsal(wait: bool = True) -> Iterator[None]:
+    """Inside, a plan's first run launches nothing, and its kernels compile in other processes, which `wait` is for."""
     token = _REHEARSING.set(True)
     try:
-        with ThreadPoolExecutor() as threads, AsyncCompileMode(threads, ignore_errors=True):
-            yield
+        yield
     finally:
         _REHEARSING.reset(token)
+        if wait:
+            precompile.wait()
 
 
 def _resolve(value: Any, tensors: Tensors) -> Any:
@@ -54,10 +55,9 @@ def bind(launch: Launch, tensors: Tensors) -> dict[str, Any]:
 
 def start(launch: Launch, tensors: Tensors) -> Any:
     """Launches through Triton's own dispatch, which compiles on first use. Returns the compiled kernel."""
-    compat.settle_cache_key(launch.kernel)
+    settle_cache_key(launch.kernel)
     if _REHEARSING.get():
-        launch.kernel.warmup(grid=launch.grid, **bind(launch, tensors), **launch.options)
-        return None
+        return precompile.submit(launch.kernel, bind(launch, tensors) | launch.options)
     return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
 
 
