@@ -6,9 +6,11 @@ Weight-only uses x as it is, W4A8 rounds it to FP8 first, and W4A4 to MXFP4. Eac
 from . import layers
 from .checkpoints.recipe import read_config
 from .checkpoints.tensors import from_gguf_blocks, read_weights
+from .models.adapters import register as _register_adapters
 from .models.convert import quantize_model
 from .models.llama4 import Llama4Moe
 from .models.load import load_quantized
+from .models.restore import dequantize_model
 from .models.saving import PackedModel
 from .models.stacks import FusedExperts, GroupedExperts
 from .models.warmup import warmup
@@ -65,6 +67,7 @@ __all__ = [
     "Weight",
     "batched_gemm_a16wfp4",
     "dequantize",
+    "dequantize_model",
     "dynamic_mxfp4_quant",
     "e8m0_shuffle",
     "from_gguf_blocks",
@@ -94,3 +97,4 @@ __all__ = [
 ]
 
 _register_pickles(__name__)
+_register_adapters()

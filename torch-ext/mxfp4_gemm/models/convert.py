@@ -12,7 +12,17 @@ from ..formats.mxfp4 import ROUNDING_CARRY, Pair
 from ..nn.packed import PackedModule, Product
 from ..ops.quantize import quantize
 from ..spec import checks
-from .replace import OTHER_EXPERTS, Layer, Model, find_layers, finish, other_experts, pack_layer, replace_layer
+from .replace import (
+    OTHER_EXPERTS,
+    Layer,
+    Model,
+    find_layers,
+    finish,
+    is_adapter,
+    other_experts,
+    pack_layer,
+    replace_layer,
+)
 from .skipping import skipped
 
 _COPIED_AT_ONCE = 1 << 22  # weights
@@ -82,6 +92,8 @@ def quantize_model(
         elif rotation and not _takes_rotation(layer, rotation):
             reason = f"only a linear layer whose K is a multiple of {rotation} takes one"
             notes[layer.names[0]] = f"quantised without a rotation: {reason}"
+    if any(not layer.obstacle for layer in layers) and any(map(is_adapter, model.modules())):
+        raise ValueError("model has adapters of peft's; expected them merged, or added after quantize_model")
     _warn(notes)
     changed = bool(layers := [layer for layer in layers if not layer.obstacle])
     other_product = quantize_input and any(layer.module._product != product for layer in done)

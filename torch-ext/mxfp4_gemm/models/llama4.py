@@ -25,7 +25,14 @@ class Llama4Moe(nn.Module):
         return self.shared_expert(x) + routed, logits
 
 
+def _is_packed(block: Any) -> bool:
+    return any(isinstance(module, PackedModule) for module in block.experts.modules())
+
+
 def adapt_blocks(model: nn.Module) -> None:
     for block in model.modules():
-        if type(block).__name__ == _BLOCK and isinstance(block.experts, PackedModule):
+        if isinstance(block, Llama4Moe) and not _is_packed(block):
+            block.__class__ = vars(block).pop("_float_class")
+        elif type(block).__name__ == _BLOCK and _is_packed(block):
+            vars(block)["_float_class"] = type(block)
             block.__class__ = Llama4Moe

@@ -93,3 +93,12 @@ def write(model: nn.Module, *, loaded: bool, exact: bool = False) -> None:
     for part in _diffusers_models(model):
         if layers := packed_layers(part):
             part.register_to_config(quantization_config=describe(part.config, layers, loaded))
+
+
+def erase(model: nn.Module) -> None:
+    for config in configs(model):
+        for key in "quantization_config", "_is_quantized":
+            vars(config).pop(key, None)
+    for part in _diffusers_models(model):  # whose config is frozen
+        entries = {key: value for key, value in part.config.items() if key != "quantization_config"}
+        part._internal_dict = type(part.config)(entries)

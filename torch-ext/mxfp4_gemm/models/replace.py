@@ -68,7 +68,7 @@ def _layer(module: nn.Module, names: list[str]) -> Layer:
         module=module,
         names=names,
         matrices=("weight",) if is_linear else stacks.matrices_of(module),
-        transposed=bool(getattr(module, "is_transposed", kind in _TRANSPOSED)),
+        transposed=not isinstance(module, PackedModule) and bool(getattr(module, "is_transposed", kind in _TRANSPOSED)),
         interleaved=not is_linear and stacks.is_interleaved(module),
     )
 
@@ -147,6 +147,11 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return [layer._replace(obstacle=_obstacle(layer, holders, read, in_fp32)) for layer in layers]
 
 
+def is_adapter(module: nn.Module) -> bool:
+    """Whether it is one of the layers that peft puts around a model's own."""
+    return hasattr(type(module), "adapter_layer_names") and hasattr(type(module), "get_base_layer")
+
+
 def other_experts(model: nn.Module, skipped: set[nn.Module]) -> list[str]:
     """The modules that hold experts' weights in a form of their own, as DBRX's and JetMoE's do."""
     return [
@@ -169,8 +174,9 @@ def pack_layer(
     if layer.is_stack:
         packed = stacks.pack(layer.module, weights, product, rotations)
     else:
-        dtype = layer.module._dtype if isinstance(layer.module, Linear) else layer.module.weight.dtype
-        packed = Linear._from_plain(*weights[0], layer.module.bias, product, dtype, rotations[0])
+        packed = Linear._from_plain(*weights[0], layer.module.bias, product, torch.bfloat16, rotations[0])
+    if not isinstance(layer.module, PackedModule):
+        packed._remember(layer.module, layer.transposed)
     compat.copy_hooks(layer.module, packed)
     return packed.train(layer.module.training)
 

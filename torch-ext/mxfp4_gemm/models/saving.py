@@ -102,6 +102,13 @@ class PackedModel:
     def _blank(cls, base: type) -> Any:
         return object.__new__(cls._class_for(base))
 
+    @classmethod
+    def _blank_of_peft(cls, base: type) -> Any:
+        """Here so that a pickle of a model with adapters names only what is public."""
+        from .adapters import extended
+
+        return object.__new__(extended(base))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedModel._blank, (self._float_class,), vars(self)
 
@@ -110,6 +117,12 @@ class PackedModel:
         packed = () if only_trainable else record.packed_layers(self).values()
         weights = sum(layer._weight(slot).shape.numel() for layer in packed for slot in layer._slots)
         return weights + self._float_class.num_parameters(self, only_trainable, exclude_embeddings)
+
+    def dequantize(self: Any, dtype: Any = None) -> Any:
+        """`dequantize_model`."""
+        from .restore import dequantize_model
+
+        return dequantize_model(self, dtype)
 
     def save_pretrained(
         self: Any,

@@ -20,11 +20,11 @@ from ..formats.sizes import cdiv
 from ..nn.experts import Experts
 from ..nn.linear import ROTATION
 from ..nn.packed import PackedModule, Product, Slot, operand
-from ..nn.peft_stand_ins import FloatNames
+from ..nn.peft_stand_ins import StandIn
+from ..nn.sorted_rows import LowRank, SortedRows
 from ..ops.matmul import grouped_matmul
 from ..runtime import compat
-from ..runtime.routine import as_rows
-from ..spec import checks, routing
+from ..spec import routing
 from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
@@ -46,7 +46,28 @@ def _apply_gate(module: Any, sums: Tensor) -> Tensor:
     return module.act_fn(gate) * up
 
 
-class FusedExperts(Experts, FloatNames):
+def _while_adapted(matrix: str) -> property:
+    def absent(layer: StandIn) -> Tensor:
+        is_shown = layer._adapted and matrix in layer._matrices
+        return layer._absent(matrix) if is_shown else nn.Module.__getattr__(layer, matrix)  # type: ignore[return-value]
+
+    return property(absent)
+
+
+class _Stacks(StandIn):
+    gate_up_proj, up_proj, down_proj = map(_while_adapted, ("gate_up_proj", *_UNGATED))
+
+    @property
+    def _slots(self) -> tuple[Slot, ...]:  # type: ignore[override]
+        return _SLOTS[self._matrices]
+
+    @property
+    def is_transposed(self) -> bool:
+        """What the float module told peft. Llama 4's is transposed and doesn't say so, which swaps its factors."""
+        return self._transposed and getattr(self._shell, "is_transposed", False)
+
+
+class FusedExperts(_Stacks, Experts):
     """A transformers model's experts, whose gate the kernels have. `quantize_model` and `load_quantized` make it."""
 
     def __init__(self, original: Any, gate_up: Pair, down: Pair, product: Product, gate: Gate) -> None:
@@ -60,10 +81,6 @@ class FusedExperts(Experts, FloatNames):
         return _GATED if self.gated else _UNGATED
 
     @property
-    def _slots(self) -> tuple[Slot, ...]:  # type: ignore[override]
-        return _SLOTS[self._matrices]
-
-    @property
     def _biases(self) -> tuple[str, ...]:  # type: ignore[override]
         return _BIASES[self._matrices]
 
@@ -71,13 +88,21 @@ class FusedExperts(Experts, FloatNames):
         return super()._own(slot, rows) if self._is_rearranged(slot) else rows
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor, **options: Any
+        self,
+        hidden_states: Tensor,
+        router_indices: Tensor,
+        routing_weights: Tensor,
+        *,
+        low_rank: Sequence[LowRank] = (),
+        **options: Any,
     ) -> Tensor:
-        """`Experts`' own, under gpt-oss's names for its arguments."""
+        """`Experts`' own, under gpt-oss's names for its arguments. Adapters pass `low_rank`."""
+        if low_rank:
+            return self._with_low_rank(hidden_states, router_indices, routing_weights, low_rank, **options)
         return super().forward(hidden_states, router_indices, routing_weights, **options)
 
 
-class GroupedExperts(PackedModule, FloatNames):
+class GroupedExperts(_Stacks):
     """As `FusedExperts`, for any activation, a norm after each expert, and a rotation before each projection."""
 
     def __init__(
@@ -98,10 +123,6 @@ class GroupedExperts(PackedModule, FloatNames):
             self.register_parameter(f"{matrix}_bias", getattr(original, f"{matrix}_bias", None))
             self.register_buffer(name, rotation)
 
-    @property
-    def _slots(self) -> tuple[Slot, ...]:  # type: ignore[override]
-        return _SLOTS[self._matrices]
-
     def _project(self, index: int, x: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
         x, rotation = operand(x)[0], self._buffers[self._rotations[index]]
         if rotation is not None:
@@ -110,18 +131,24 @@ class GroupedExperts(PackedModule, FloatNames):
         bias, weight = getattr(self, f"{self._matrices[index]}_bias"), self._weight(self._slots[index])
         return grouped_matmul(x, weight, offsets, bias=bias, dtype=dtype, **self._product._asdict())
 
-    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
-        checks.exact_shape("weights", weights, tuple(ids.shape), ", as ids has")
-        (x, dtype), shell, top_k = operand(hidden_states), vars(self)["_shell"], ids.shape[1]
-        picks, offsets, owners = routing.route(ids, expert_map, self.num_experts)
-        sums = self._project(0, as_rows(x)[picks // top_k], offsets, dtype)
+    def forward(
+        self,
+        hidden_states: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        expert_map: Tensor | None = None,
+        *,
+        low_rank: Sequence[LowRank] = (),
+    ) -> Tensor:
+        dtype, shell = operand(hidden_states)[1], self._shell
+        rows = SortedRows(ids, weights, expert_map, self.num_experts, in_tiles=bool(low_rank))
+        x = rows.spread(hidden_states.to(dtype))
+        sums = rows.add(self._project(0, x, rows.offsets, dtype), x, low_rank, 0)
         hidden = _apply_gate(shell, sums) if self._matrices == _GATED else shell.act_fn(sums)
-        rows = self._project(1, hidden, offsets, torch.float32)
+        results = rows.add(self._project(1, hidden, rows.offsets, torch.float32), hidden, low_rank, 1)
         if getattr(shell, "has_post_expert_norm", False):
-            rows = shell._apply_post_expert_norm(rows.to(dtype), owners.clamp(max=self.num_experts - 1)).float()
-        rows = torch.where(owners[:, None] < self.num_experts, rows * weights.flatten()[picks, None].float(), 0)
-        by_pick = torch.empty_like(rows).index_copy(0, picks, rows).view(*ids.shape, self.hidden_size)
-        return by_pick.sum(1).to(dtype).view(x.shape)
+            results = shell._apply_post_expert_norm(results.to(dtype), rows.owners())
+        return rows.combine(results).to(dtype).view(hidden_states.shape)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, weights=MXFP4, {self._product}"
@@ -181,7 +208,7 @@ def _known_gate(module: Any, width: int) -> Gate | None:
     )
 
 
-def pack(original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]) -> PackedModule:
+def pack(original: Any, weights: Sequence[Pair], product: Product, rotations: Sequence[Tensor | None]) -> StandIn:
     """What stands in for a float or packed layer of experts."""
     rotates = any(rotation is not None for rotation in rotations)
     if rotates and isinstance(original, Experts):

@@ -1,18 +1,21 @@
 """A whole mixture-of-experts layer with frozen MXFP4 weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..formats.mxfp4 import Pair
+from ..ops.matmul import grouped_matmul
 from ..ops.moe import EXPERTS
 from ..ops.weight import Weight
 from ..spec import checks, routing
 from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 from ..spec.options import Options
 from .packed import PackedModule, Slot, operand
+from .sorted_rows import LowRank, SortedRows
 
 Tensor = torch.Tensor
 
@@ -193,6 +196,25 @@ class Experts(PackedModule):
             "expert_map": expert_map,
         }
         return EXPERTS(options, tensors, out)
+
+    def _with_low_rank(
+        self, x: Tensor, ids: Tensor, weights: Tensor, terms: Sequence[LowRank], expert_map: Tensor | None = None
+    ) -> Tensor:
+        """`forward`, with `terms` added to its products. They see their inputs before any quantising."""
+        dtype, gate = operand(x)[1], Gate(**{name: getattr(self, name) for name in Gate._fields})
+        rows = SortedRows(ids, weights, expert_map, self.num_experts, in_tiles=True)
+        options: dict[str, Any] = self._product._asdict() | {"batch_invariant": self.batch_invariant}
+        biases = [getattr(self, name) for name in self._biases]
+        if self._is_rearranged(self._slots[0]):
+            biases[0] = None if biases[0] is None else routing.alternate(biases[0])
+            terms = [term if term.product else term._replace(b=routing.alternate(term.b.mT).mT) for term in terms]
+
+        def project(index: int, values: Tensor) -> Tensor:
+            weight, bias = self._weight(self._slots[index]), biases[index]
+            sums = grouped_matmul(operand(values)[0], weight, rows.offsets, bias=bias, dtype=dtype, **options)
+            return rows.add(sums, values, terms, index)
+
+        return rows.combine(project(1, gate.apply(project(0, rows.spread(x.to(dtype)))))).to(dtype).view(x.shape)
 
     def extra_repr(self) -> str:
         sizes = (f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size"))

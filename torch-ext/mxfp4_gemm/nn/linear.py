@@ -1,8 +1,6 @@
 """A linear layer with frozen MXFP4 weights."""
 
-import inspect
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +11,14 @@ from ..ops.matmul import MATMUL
 from ..ops.quantize import quantize
 from ..spec import checks
 from ..spec.options import Options
-from .packed import Contents, PackedModule, Product, Slot, lay_out, operand
-from .peft_stand_ins import AbsentWeight, FloatNames
+from .packed import Contents, Product, Slot, lay_out, operand
+from .peft_stand_ins import StandIn
 
 SLOT = Slot(data="weight", scales="weight_scale")
 ROTATION = "input_rotation"
 
 
-class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
+class Linear(StandIn, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` with frozen MXFP4 weights, and any of `matmul`'s products. x and the bias get gradients.
 
     `dtype` is the bias's. The result has x's dtype, or autocast's; an fp32 x is rounded to bf16 for the product.
@@ -29,7 +27,6 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
     """
 
     _slots, _rotations, _matrices = (SLOT,), (ROTATION,), ("weight",)
-    _dtype: torch.dtype  # that a float weight would have
     input_rotation: torch.Tensor | None
 
     def __init__(
@@ -63,18 +60,17 @@ class Linear(PackedModule, FloatNames, nn.Linear):  # type: ignore[misc]
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
-        """The packed buffer. peft has no hook for a layer that it doesn't know, so it is told apart as the caller."""
-        data: Any = nn.Module.__getattr__(self, SLOT.data)
-        if not torch.compiler.is_compiling():
-            caller = getattr(inspect.currentframe(), "f_back", None)
-            if caller and caller.f_globals.get("__name__", "").startswith("peft."):
-                return AbsentWeight.like((self.out_features, self.in_features), self._dtype, data.device)
-        return data
+        """The packed buffer. peft would take that for floats, so while it holds the layer it sees a stand-in."""
+        return self._absent("weight") if self._adapted else nn.Module.__getattr__(self, SLOT.data)  # type: ignore[return-value]
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
-        return self
+    @property
+    def W_q(self) -> torch.Tensor:
+        """peft's DoRA asks a layer that has this to `dequantize`."""
+        return self._weight(SLOT)._data
+
+    def dequantize(self) -> torch.Tensor:
+        """The float weight (N, K) with which `nn.Linear` gives the weight-only result."""
+        return self._floats("weight", self._dtype)
 
     @classmethod
     def from_float(

@@ -1,61 +1,86 @@
-"""What peft sees of packed weights. It takes them for float parameters, and has no hook for a layer that differs."""
+"""A packed layer in a float one's place: what it remembers of that one, and what peft sees of its weights."""
 
-import inspect
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-_READ_NO_VALUE = ("__get__", "size", "dim", "numel", "element_size", "is_floating_point", "is_complex")
+from ..ops.quantize import dequantize
+from .packed import PackedModule
+
+_READ_NO_VALUE = "__get__", "size", "dim", "numel", "element_size", "is_floating_point", "is_complex"
 
 
-class AbsentWeight(torch.Tensor):
+class AbsentWeight(Tensor):
     """It has the float weight's shape, dtype and device. Any use of its values raises, and says why."""
 
     @classmethod
-    def like(cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "AbsentWeight":
+    def like(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "AbsentWeight":
         return torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ not in _READ_NO_VALUE:
+        if func.__name__ not in (*_READ_NO_VALUE, "requires_grad_") and func != Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
             raise RuntimeError(
-                "this layer's weight is frozen and packed as MXFP4, so peft can't read or change it as floats, as "
-                "merging an adapter, DoRA and PiSSA do. Keep a plain adapter beside the layer, or do this on the "
-                "float model and quantise afterwards"
+                "this layer's weight is packed as MXFP4, so peft can't read or change it as floats, as PiSSA, LoftQ "
+                "and a single layer's merge do. LoRA, DoRA and the whole model's merge_and_unload need no floats. For "
+                "anything else, name the layer in skip, or call dequantize_model first"
             )
         return super().__torch_function__(func, types, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AbsentWeight":
+        return self.like(self.shape, self.dtype, self.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"AbsentWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-class FloatNames(nn.Module):
-    """While peft looks through a model's parameters, a packed layer has an empty one under each float weight's name.
+class StandIn(PackedModule):
+    """The defaults are for a layer that replaced none, or that an older release pickled."""
 
-    peft takes a module's device from its first parameter, and passes over a target that it doesn't find among them.
-    A real parameter would need a key in the state dict, or break whatever offloads and shards by those keys.
-    """
+    _matrices: tuple[str, ...]  # the float weights' names, one for each slot
+    _dtype = torch.bfloat16  # that they would have
+    _transposed = False  # they were (..., K, N)
+    _order: tuple[str, ...] = ()  # of the float module's parameters. peft nests its adapters so, which names them
+    _shell: Any = None  # that module without them, unless it was a plain `nn.Linear`
+    _adapted = False  # one of peft's layers holds this one
 
-    _matrices: tuple[str, ...]
+    def _remember(self, original: nn.Module, transposed: bool) -> None:
+        self._dtype, self._transposed = getattr(original, self._matrices[0]).dtype, transposed
+        self._order = tuple(original._parameters)
+        if self._shell is None and type(original) is not nn.Linear:
+            vars(self)["_shell"] = copy.copy(original)
+            self._shell._parameters = {}
 
-    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        yield from super().named_modules(memo, prefix, remove_duplicate)
-        frame = None if torch.compiler.is_compiling() else inspect.currentframe()
-        is_shown = not isinstance(self, nn.Linear)  # peft would wrap a linear layer again for a second module
-        while frame and frame.f_globals.get("__name__") in (__name__, nn.Module.__module__):
-            is_shown |= frame.f_code.co_name == "named_parameters"
-            frame = frame.f_back
-        if frame and frame.f_globals.get("__name__", "").startswith("peft."):
-            targets = getattr(frame.f_locals.get("peft_config"), "target_parameters", None) or ()
-            shown, device = nn.Module(), next(self.buffers(recurse=False)).device
-            for matrix in self._matrices:
-                if any(f".{prefix}.{matrix}".endswith(f".{target}") for target in targets):
-                    raise ValueError(
-                        f"the adapter targets {prefix}.{matrix}, which is packed as MXFP4, and peft can't adapt it. "
-                        "Target only linear modules, such as ['q_proj', 'v_proj'], or name this layer in skip"
-                    )
-                shown.register_parameter(matrix, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
-            if is_shown:
-                yield prefix, shown
+    @property
+    def _device(self) -> torch.device:
+        return self._weight(self._slots[0]).device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self._device)).dtype
+        return self
+
+    def _absent(self, matrix: str) -> AbsentWeight:
+        *experts, n, k = self._weight(self._slots[self._matrices.index(matrix)]).shape
+        shape = (*experts, k, n) if experts and self._transposed else (*experts, n, k)
+        return AbsentWeight.like(shape, self._dtype, self._device)
+
+    def _with_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """The float module's parameters, in its order."""
+        every = weights | self._parameters
+        return {name: every[name] for name in self._order if name in every} | every
+
+    def _floats(self, matrix: str, dtype: torch.dtype) -> Tensor:
+        """(..., N, K), for inputs that are not rotated."""
+        index = self._matrices.index(matrix)
+        slot = self._slots[index]
+        stored, rotation = self._stored(slot), self._buffers[self._rotations[index]] if self._rotations else None
+        pair = stored[slot.data].flatten(-2) if slot.blocks else stored[slot.data], stored[slot.scales]
+        if rotation is None:
+            return dequantize(*pair, dtype)
+        runs = dequantize(*pair, torch.float32).unflatten(-1, (-1, len(rotation)))
+        with torch.autocast("cpu" if runs.is_meta else runs.device.type, enabled=False):
+            return (runs @ rotation.float().T).flatten(-2).to(dtype)

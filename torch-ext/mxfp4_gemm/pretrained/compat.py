@@ -31,6 +31,8 @@ class Transformers:
         self.progress_bar = transformers.logging.tqdm
         self.shows_progress = transformers.logging.is_progress_bar_enabled
         self.read_file, self.fetch_file = modeling.load_state_dict, transformers.utils.cached_file
+        self.find_adapter = transformers.utils.find_adapter_config_file
+        self.has_peft = transformers.utils.is_peft_available
         self._integrations = transformers.integrations.__name__
         self._untied = modeling.remove_tied_weights_from_state_dict
         self._conversions = modeling.get_model_conversion_mapping

@@ -4,13 +4,14 @@ import copy
 import json
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..checkpoints import method_of, modelopt
-from . import compat, mimo
+from . import compat, files, mimo
 from .choices import Choices
 from .diffusion import open_model
 from .quantizer import quantizer_for
@@ -48,6 +49,20 @@ def _config(library: compat.Transformers, name: Any, kwargs: dict[str, Any]) -> 
     return kind.from_dict(mimo.translated(stored), return_unused_kwargs=True, **rest)
 
 
+def _base_of(library: compat.Transformers, name: Any, hub: dict[str, Any]) -> Any:
+    """The model that has the config: `name`, unless that is only an adapter. transformers then loads both."""
+    options = {key: value for key, value in hub.items() if key not in ("code_revision", "trust_remote_code")}
+    if Path(name, hub.get("subfolder") or "", files.CONFIG).exists():
+        return name
+    if not (library.has_peft() or Path(name).is_dir()) or not (found := library.find_adapter(name, **options)):
+        return name
+    if not library.has_peft():
+        raise ImportError(f"{name} is an adapter, which needs peft; expected that to be installed")
+    if not (base := json.loads(Path(found).read_text(encoding="utf-8")).get("base_model_name_or_path")):
+        raise ValueError(f"the adapter {name} names no base model; expected one opened first, and then load_adapter")
+    return base
+
+
 def load(
     library: compat.Transformers,
     auto_class: Any,
@@ -56,8 +71,9 @@ def load(
     kwargs: dict[str, Any],
 ) -> Any:
     """`auto_class.from_pretrained(name, **kwargs)`, by the quantiser that is registered for these `choices`."""
-    config = kwargs.pop("config", None) or name
     hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    base = _base_of(library, name, hub)
+    config = kwargs.pop("config", None) or base
     if not isinstance(config, library.config_class):
         own = {key: kwargs.pop(key) for key in _MODEL_OPTIONS if key in kwargs}
         config, unused = _config(library, config, kwargs)
@@ -66,7 +82,7 @@ def load(
     # An Auto class may pass on only a part of the config.
     choices = choices.taking(config := copy.deepcopy(config))
     if not choices.stated or method_of(choices.stated) == modelopt.METHOD:
-        compat.fetch_if_there(library, name, modelopt.FILE, hub)
+        compat.fetch_if_there(library, base, modelopt.FILE, hub)
     # transformers asks for accelerate with any device_map of the caller's, but uses it only for several devices.
     if not library.has_accelerate() and (device := _one_device(kwargs.get("device_map"))):
         choices.device, kwargs["device_map"] = device, None
