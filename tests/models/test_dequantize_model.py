@@ -88,10 +88,11 @@ def test_a_pickle_of_version_1_1(name, tmp_path):
     model = saved["model"]
     for module in filter(lambda module: hasattr(module, "quantize_input"), model.modules()):
         module.quantize_input = False
-    expected = logits(model)
+    expected = model(TOKENS % model.config.vocab_size).logits
     if name == "gpt-oss":
         with pytest.raises(ValueError, match="pickle of version 1.1.*save_pretrained"):
             mx.dequantize_model(model)
         mx.quantize_model(model, skip="*").save_pretrained(tmp_path)
         model = mx.from_pretrained(transformers, tmp_path)
-    assert ((logits(mx.dequantize_model(model)) - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
+    after = mx.dequantize_model(model)(TOKENS % model.config.vocab_size).logits
+    assert ((after - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05

@@ -34,7 +34,7 @@ MIXTURES = {
 
 
 def config(**options):
-    return pytest.importorskip("peft", minversion="0.22").LoraConfig(**{"r": 4} | ALL_LINEAR | options)
+    return library("peft").LoraConfig(**{"r": 4} | ALL_LINEAR | options)
 
 
 def with_adapters(model, **options):

@@ -1,12 +1,13 @@
 """Lets peft adapt a packed model as it does the float one.
 
-peft takes custom layers from a config, which neither its plain calls nor a saved adapter can carry, and a hub kernel
-may not import it. So torch's hook for new submodules tells when one of peft's objects takes in a packed layer, and that
-object alone then gets a subclass from here.
+peft takes custom layers from a config, but neither a plain `LoraConfig` nor a saved adapter names ours, and peft looks
+for its targets among the parameters. So a tuner that takes in a packed model gets a subclass from here, which sees to
+both. torch's hook for new submodules finds that tuner, and passes over every other module.
 """
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +24,12 @@ def _stand_ins(model: nn.Module) -> list[StandIn]:
     return [module for module in model.modules() if isinstance(module, StandIn)]
 
 
+def _mark_adapted(model: Any) -> None:
+    held = {module.get_base_layer() for module in model.modules() if is_adapter(module)}
+    for layer in _stand_ins(model):
+        layer._adapted = layer in held
+
+
 @contextmanager
 def _as_parameters(model: nn.Module) -> Iterator[None]:
     """peft finds its targets, and their devices, among the parameters. So meanwhile the packed weights are there."""
@@ -36,9 +43,26 @@ def _as_parameters(model: nn.Module) -> Iterator[None]:
         for layer in _stand_ins(model):
             for name in [name for name, each in layer._parameters.items() if isinstance(each, AbsentWeight)]:
                 del layer._parameters[name]
-        for parent in model.modules():  # after an error, a layer may have been taken in by one that is gone
-            for name, child in parent.named_children():
-                _on_submodule(parent, name, child)
+        _mark_adapted(model)
+
+
+def _custom_layer(target: nn.Module, adapter_name: str, **options: Any) -> nn.Module | None:
+    """With None, peft goes on to its own layers, which serve a whole linear module."""
+    if options.get("parameter_name") is None:
+        return None
+    return extended(sys.modules["peft.tuners.lora"].ParamWrapper)(target, adapter_name, **options)
+
+
+@contextmanager
+def _with_custom_layer(config: Any) -> Iterator[None]:
+    """Only meanwhile, as the config is the caller's. Any custom layers of theirs come first."""
+    own = config._custom_modules
+    config._custom_modules = dict(own or {})
+    config._register_custom_module({StandIn: _custom_layer})
+    try:
+        yield
+    finally:
+        config._custom_modules = own
 
 
 class _Extension:
@@ -52,9 +76,14 @@ class _Tuner(_Extension):
     """For a `BaseTuner`, through which every adapter is added and merged."""
 
     def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any) -> None:
-        with _as_parameters(model):
+        config = self.peft_config[adapter_name]
+        with _as_parameters(model), _with_custom_layer(config) if config.peft_type == "LORA" else nullcontext():
             self._peft_class.inject_adapter(self, model, adapter_name, *arguments, **options)
-        _unpack_copies(model, trains=not self.peft_config[adapter_name].inference_mode)
+        _unpack_copies(model, trains=not config.inference_mode)
+
+    def unload(self: Any) -> nn.Module:
+        _mark_adapted(model := self._peft_class.unload(self))
+        return model
 
     def _unpack_adapted(self: Any, adapter_names: list[str] | None) -> None:
         """Rounding a merged weight to MXFP4 would erase a small adapter."""
@@ -76,6 +105,7 @@ class _Tuner(_Extension):
     ) -> nn.Module:
         self._unpack_adapted(adapter_names)
         model = self._peft_class.merge_and_unload(self, progressbar, safe_merge, adapter_names)
+        _mark_adapted(model)
         forget_packing(model)  # the last packed layers may have gone for `modules_to_save`'s copies
         return model
 
@@ -106,9 +136,11 @@ class _ParamWrapper(_Extension):
         return layer if isinstance(layer, StandIn) and self.parameter_name in layer._matrices else None
 
     def _term(self: Any, layer: Any, adapter: str) -> LowRank:
-        left, right, scale = self.get_delta_factors(adapter)
-        a, b = (left, right) if layer._transposed or isinstance(layer, Linear) else (right.mT, left.mT)
-        return LowRank(product=layer._matrices.index(self.parameter_name), a=a, b=b, scale=scale)
+        a = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1)).mT
+        b = self.lora_B[adapter].weight.unflatten(1, (-1, self.num_experts)).permute(2, 1, 0)
+        if layer._transposed and self._did_swap_in_out_features:  # peft takes Llama 4's inputs for its outputs
+            a, b = b.mT, a.mT
+        return LowRank(product=layer._matrices.index(self.parameter_name), a=a, b=b, scale=self.scaling[adapter])
 
     def forward(self: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if not (layer := self._packed()) or self.disable_adapters or options.get("adapter_names") is not None:
@@ -132,18 +164,15 @@ def _extension(kind: type) -> Any:
 def extended(kind: Any) -> type:
     """It keeps its name, by which peft knows it."""
     extension = _extension(kind)
-    if extension is _ParamWrapper and not hasattr(kind, "get_delta_factors"):
-        raise RuntimeError("this peft can adapt only float parameters; expected peft 0.22 or later")
     known = (each for each in extension.__subclasses__() if each._peft_class is kind)
     members = {"__module__": kind.__module__, "_peft_class": kind}
     return next(known, None) or type(kind)(kind.__name__, (extension, kind), members)
 
 
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(child, StandIn):
-        child._adapted = name == "base_layer" and is_adapter(parent)
-    is_held = isinstance(child, nn.Module) and name == ("base_layer" if is_adapter(parent) else "model")
-    if is_held and not isinstance(parent, _Extension) and _extension(type(parent)) and _stand_ins(child):  # type: ignore[arg-type]
+    if name != "model" or child is None or isinstance(parent, _Extension) or not _extension(type(parent)):
+        return
+    if any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__) and _stand_ins(child):
         parent.__class__ = extended(type(parent))
 
 

@@ -27,7 +27,8 @@ from ..runtime import compat
 from ..spec import routing
 from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 
-_GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
+_GATED: tuple[str, ...] = "gate_up_proj", "down_proj"
+_UNGATED: tuple[str, ...] = "up_proj", "down_proj"
 _GATE_TOLERANCE = 1e-5  # the two GELUs differ by 30 times as much
 
 
@@ -67,7 +68,7 @@ class _Stacks(StandIn):
         return self._transposed and getattr(self._shell, "is_transposed", False)
 
 
-class FusedExperts(_Stacks, Experts):
+class FusedExperts(_Stacks, Experts):  # type: ignore[override]
     """A transformers model's experts, whose gate the kernels have. `quantize_model` and `load_quantized` make it."""
 
     def __init__(self, original: Any, gate_up: Pair, down: Pair, product: Product, gate: Gate) -> None:
@@ -198,7 +199,7 @@ def _known_gate(module: Any, width: int) -> Gate | None:
     pairs = torch.cartesian_prod(values, values)
     sums = pairs[torch.arange(cdiv(len(pairs), width) * width, device="cpu") % len(pairs)].view(-1, 2 * width)
     if matrices_of(module) == _UNGATED:
-        expected, factors = module.act_fn(sums.clone()), 0
+        expected, factors = module.act_fn(sums.clone()), sums.new_zeros(())
     else:
         expected = _apply_gate(module, sums.clone() if is_interleaved(module) else routing.separate(sums))
         factors = sums[:, 1::2].abs()

@@ -51,8 +51,8 @@ class StandIn(PackedModule):
         self._dtype, self._transposed = getattr(original, self._matrices[0]).dtype, transposed
         self._order = tuple(original._parameters)
         if self._shell is None and type(original) is not nn.Linear:
-            vars(self)["_shell"] = copy.copy(original)
-            self._shell._parameters = {}
+            shell = vars(self)["_shell"] = copy.copy(original)
+            shell._parameters = {}
 
     @property
     def _device(self) -> torch.device:
