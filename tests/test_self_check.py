@@ -98,7 +98,7 @@ def _forget_spoilt_plans():
 
 @pytest.mark.parametrize("value", [0, torch.nan])
 def test_a_kernel_that_gets_one_row_of_a_tall_tile_wrong_is_caught(backend, value, monkeypatch):
-    spoil_plans(monkeypatch, lambda tensors: tensors["y"][149:, -32:].fill_(value))
+    spoil_plans(monkeypatch, lambda tensors: (y := tensors["y"]).is_floating_point() and y[149:, -32:].fill_(value))
     with pytest.raises(RuntimeError, match="W4A4 on plain weights, with 150 rows is off by") as caught:
         mx.self_check(backend.device)
     gpu = torch.cuda.get_device_name() if backend.device.type == "cuda" else "cpu"

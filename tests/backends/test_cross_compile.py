@@ -68,10 +68,13 @@ def test_stacks_compile(arch):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_90", "sm_100"])
-@pytest.mark.parametrize("quantize_input", [False, True, "fp8"])
-def test_the_widest_rotation_of_each_product_compiles(arch, quantize_input):
-    x, data, scales = calls.ones(300, 144, 8320, torch.float16)
-    options = {"quantize_input": quantize_input, "rotation": torch.eye(128)}
+@pytest.mark.parametrize(
+    ("quantize_input", "k"), [(False, 8320), (True, 8320), (True, 1408), ("fp8", 8320), ("fp8", 8192)]
+)
+def test_the_widest_rotation_of_each_product_compiles(arch, quantize_input, k):
+    """A pass may take a row whole, or in parts."""
+    x, data, scales = calls.ones(300, 144, k, torch.float16)
+    options = {"quantize_input": quantize_input, "rotation": torch.eye(128, dtype=torch.float64)}
     assembly(arch, lambda: mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), **options))
 
 

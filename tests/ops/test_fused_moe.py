@@ -184,6 +184,7 @@ def test_one_compiled_graph_serves_every_count_of_tokens_and_both_products(backe
     options = {"activation": ACT.Swiglu, "expert_mask": torch.tensor([1, 0, 1, 1, 0])}
     compiler = "aot_eager" if backend.name == "cpu" else "inductor"
     compiled = torch.compile(mx.fused_moe, backend=compiler, fullgraph=True, dynamic=True)
+    torch.use_deterministic_algorithms(False)  # under which Inductor can't make an empty FP4 tensor
     for tokens, product in (9, False), (40, False), (300, "fp8"):
         routed = layers.routed(LAYER, tokens, 2, among=5)
         with torch.compiler.set_stance("default" if tokens == 9 else "fail_on_recompile"):

@@ -69,7 +69,9 @@ def quantize_fp8_kernel(
     """ROW_PROGRAMS programs take a row. Each reads all of it, SCAN columns at a time, and then writes its own tiles."""
     first = (tl.program_id(0) % ROW_PROGRAMS).to(tl.int64) * BLOCK_K
     begin_pass(DEPENDENT)
-    for row in range(tl.program_id(0) // ROW_PROGRAMS, m if live is None else tl.load(live), rows_at_once):
+    rows = m if live is None else tl.load(live)
+    # Each further stage would hold another copy of a rotation in shared memory.
+    for row in tl.range(tl.program_id(0) // ROW_PROGRAMS, rows, rows_at_once, num_stages=1):
         values = load_row(x, rotation, row, first, K, BLOCK_K, SIDE)
         if BLOCK_K >= K:
             largest = magnitudes(values)

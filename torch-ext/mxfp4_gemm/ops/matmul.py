@@ -37,11 +37,13 @@ def matmul(
     `quantize_input` is False for weight-only, "fp8" for W4A8, or True for W4A4, whose scales `input_rounding` chooses.
     Before that, each run of B columns of x is multiplied by `rotation` (B, B), if there is one.
     The result is cast once, to `dtype` (default: x's). A given `out` is written and returned, in its own dtype.
-    `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has the
-    same bits whatever the other rows are and however many. Without `out`, x, `bias` and `rotation` get gradients.
+    `activation` is "relu", "relu2", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has
+    the same bits whatever the other rows are and however many. Without `out`, x, `bias` and `rotation` get gradients.
     """
-    tensors = _operands(x, weight, bias, out) | {"rotation": rotation}
+    tensors = _operands(x, weight, bias, out)
     checks.optional_tensor("rotation", rotation)
+    # As float64, the widest would not fit shared memory.
+    tensors["rotation"] = rotation.float() if rotation is not None and rotation.dtype == torch.float64 else rotation
     if bias is not None and x.dim() != 2 and rows_of(bias.shape) != 1:
         raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({weight._kind.n},), as x is not a matrix")
     options = _options(weight._kind, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)

@@ -162,8 +162,8 @@ class Op:
             result = self._run(options, tensors, out)
             torch.autograd.graph.increment_version(out)
             return result
-        values, keeps_history = [], self._recorded and out is None
-        if self._recorded and keeps_history and is_eager(tensors, None, records=True):
+        values, keeps_history = [], self._recorded is not None and out is None
+        if self._recorded is not None and out is None and is_eager(tensors, None, records=True):
             keys = [key for key, tensor in tensors.items() if tensor is not None and tensor.requires_grad]
             return self._recorded((options, tensors, keys), *map(tensors.get, keys))
         for name in self._parameters:

@@ -75,7 +75,8 @@ def narrow_x_kernel(
 ) -> None:
     """A program quantises whole rows. `factors`, unless None, and SHARED are for cuBLAS: see `cublas.py`."""
     begin_pass(DEPENDENT)
-    for row in range(tl.program_id(0), m if live is None else tl.load(live), tl.num_programs(0)):
+    # Each further stage would hold another copy of a rotation in shared memory.
+    for row in tl.range(tl.program_id(0), m if live is None else tl.load(live), tl.num_programs(0), num_stages=1):
         blocks = _load(x, rotation, row, 0, K, BLOCK_K, SIDE)
         scales = block_scale(blocks, CARRY)
         largest, lowest = scales, tl.where(scales == 0, NAN_SCALE, scales)
