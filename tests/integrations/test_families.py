@@ -12,7 +12,7 @@ from torch import nn
 import families
 import mxfp4_gemm as mx
 from families import E4M3, FAMILIES
-from model_kit import CHECKPOINTS, DEVICES, library
+from model_kit import CHECKPOINTS, DEVICES, assert_same_state, library
 from mxfp4_gemm.pretrained import fp8_layers
 
 integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
@@ -147,6 +147,21 @@ def test_fp8_layers_go_to_transformers_modules(case, kernels, name, layers, plac
     assert not differences(given.folder, tmp_path / "same")
     model.save_pretrained(tmp_path / "own", save_original_format=False)
     assert torch.equal(logits(given.open(tmp_path / "own", device_map=place)), logits(model))
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4", "llmcompressor-fp8block"])
+@pytest.mark.filterwarnings("ignore:this save is not in compressed")
+def test_fp8_layers_are_expanded_by_dequantize_and_for_an_adapter(case, kernels, name, tmp_path):
+    kernels()
+    given, peft = case(name), library("peft")
+    assert in_fp8(model := given.open())
+    expected = given.open(quantize_input=False).dequantize().state_dict()
+    assert_same_state(copy.deepcopy(model).dequantize().state_dict(), expected)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=r".*attn\.kv?_proj", use_dora=True))
+    assert not in_fp8(adapted) and given.distance(adapted) < 0.04
+    with pytest.warns(UserWarning, match="not in the format of the model's checkpoint"):
+        adapted.merge_and_unload().save_pretrained(tmp_path)
+    assert given.distance(given.open(tmp_path)) < 0.04
 
 
 def test_only_layers_whose_writer_rounds_their_inputs_go_there(case, kernels, tmp_path):

@@ -64,14 +64,6 @@ def test_an_opened_checkpoint_becomes_one_that_transformers_reads(tmp_path):
     assert ((after - before).norm(dim=-1) / before.norm(dim=-1)).median() < 0.02
 
 
-def test_fp8_that_would_be_left_is_refused():
-    model = mx.quantize_model(mlp())
-    model.norm.weight = nn.Parameter(model.norm.weight.to(torch.float8_e4m3fn), requires_grad=False)
-    with pytest.raises(ValueError, match="norm.weight would stay FP8"):
-        mx.dequantize_model(model)
-    assert isinstance(model.up, mx.Linear)
-
-
 def test_a_diffusers_model_forgets_its_format(tmp_path):
     kind = library("diffusers").DiTTransformer2DModel
     model = mx.quantize_model(kind(num_attention_heads=2, attention_head_dim=32, num_layers=1, sample_size=4))

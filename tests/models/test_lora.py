@@ -280,8 +280,39 @@ def test_another_kind_of_adapter_merges_too():
     assert error(logits(ours.merge_and_unload()), logits(theirs)) < 0.03
 
 
-def test_modules_to_save_trains_float_copies():
-    options = dict(target_modules=["q_proj"], modules_to_save=["o_proj", "experts"], init_lora_weights=False)
+@pytest.mark.parametrize("kind", ["LoraConfig", "IA3Config"])
+def test_unloading_gives_the_packed_model_back(kind):
+    peft, model = library("peft"), mx.quantize_model(llama())
+    before = copy.deepcopy(model)
+    assert peft.get_peft_model(model, getattr(peft, kind)()).unload() is model
+    assert torch.equal(logits(model), logits(before))
+    assert model.model.layers[0].self_attn.v_proj.weight.dtype == torch.uint8
+
+
+def test_only_pefts_tuners_of_packed_models_change_their_class():
+    class Own(nn.Module):
+        def inject_adapter(self):
+            pass
+
+    (own := Own()).model = mx.quantize_model(llama())
+    assert type(own) is Own and type(with_adapters(llama()).base_model) is library("peft").LoraModel
+    assert with_adapters(own.model).peft_config["default"]._custom_modules is None
+
+
+def test_experts_that_a_kernel_config_replaced_refuse_an_adapter():
+    model = tiny("gpt_oss")
+    model.config.quantization_config = None
+    model.model.layers[1].mlp.experts = mx.layers.MXFP4ExpertsLayout(model.config)
+    with pytest.raises(ValueError, match="layers.1.mlp.experts, which a KernelConfig"):
+        with_adapters(model, **BY_PARAMETER)
+    assert trained(with_adapters(model, target_parameters=["0.mlp.experts.down_proj"]))
+
+
+@pytest.mark.parametrize(
+    "copies", [{"modules_to_save": ["o_proj", "experts"]}, {"layer_replication": [(0, 2), (1, 2)]}]
+)
+def test_what_peft_copies_trains_as_on_the_float_model(copies):
+    options = dict(target_modules=["q_proj"], init_lora_weights=False, **copies)
     assert_same_gradients(*(with_adapters(base, **options) for base in pair("qwen3_moe")))
 
 

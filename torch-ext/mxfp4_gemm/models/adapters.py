@@ -15,23 +15,19 @@ from torch import Tensor, nn
 from ..nn.linear import Linear
 from ..nn.peft_stand_ins import AbsentWeight, StandIn
 from ..nn.sorted_rows import LowRank
+from .gpt_oss import MXFP4ExpertsLayout
 from .replace import is_adapter
-from .restore import forget_packing, restore
+from .restore import expand_fp8, forget_packing, restore
 from .saving import PackedModel
+from .stacks import GATED
 
 
 def _stand_ins(model: nn.Module) -> list[StandIn]:
     return [module for module in model.modules() if isinstance(module, StandIn)]
 
 
-def _mark_adapted(model: Any) -> None:
-    held = {module.get_base_layer() for module in model.modules() if is_adapter(module)}
-    for layer in _stand_ins(model):
-        layer._adapted = layer in held
-
-
 @contextmanager
-def _as_parameters(model: nn.Module) -> Iterator[None]:
+def _as_parameters(model: Any) -> Iterator[None]:
     """peft finds its targets, and their devices, among the parameters. So meanwhile the packed weights are there."""
     for layer in _stand_ins(model):
         shown = layer._with_weights({matrix: layer._absent(matrix) for matrix in layer._matrices})
@@ -40,10 +36,11 @@ def _as_parameters(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        held = {module.get_base_layer() for module in model.modules() if is_adapter(module)}
         for layer in _stand_ins(model):
+            layer._adapted = layer in held
             for name in [name for name, each in layer._parameters.items() if isinstance(each, AbsentWeight)]:
                 del layer._parameters[name]
-        _mark_adapted(model)
 
 
 def _custom_layer(target: nn.Module, adapter_name: str, **options: Any) -> nn.Module | None:
@@ -65,6 +62,17 @@ def _with_custom_layer(config: Any) -> Iterator[None]:
         config._custom_modules = own
 
 
+def _check_targets(model: nn.Module, config: Any) -> None:
+    """peft would pass over these, and drop what an adapter has learnt for them."""
+    targets = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    for name, module in model.named_modules():
+        if isinstance(module, MXFP4ExpertsLayout) and any(f".{name}.{each}".endswith(targets) for each in GATED):
+            raise ValueError(
+                f"the adapter targets {name}, which a KernelConfig has replaced; expected a model from this package's "
+                "from_pretrained, whose experts take adapters"
+            )
+
+
 class _Extension:
     _peft_class: Any
 
@@ -76,14 +84,16 @@ class _Tuner(_Extension):
     """For a `BaseTuner`, through which every adapter is added and merged."""
 
     def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any) -> None:
-        config = self.peft_config[adapter_name]
+        _check_targets(model, config := self.peft_config[adapter_name])
+        expand_fp8(model)  # peft reads FP8 without its scales, and transformers 5.17 has no gradient through it
         with _as_parameters(model), _with_custom_layer(config) if config.peft_type == "LORA" else nullcontext():
             self._peft_class.inject_adapter(self, model, adapter_name, *arguments, **options)
         _unpack_copies(model, trains=not config.inference_mode)
 
-    def unload(self: Any) -> nn.Module:
-        _mark_adapted(model := self._peft_class.unload(self))
-        return model
+    def _replace_module(self: Any, parent: nn.Module, name: str, new: nn.Module, old: nn.Module) -> None:
+        if isinstance(new, StandIn):  # first, as peft assigns an unloaded layer its own `weight`
+            new._adapted = False
+        self._peft_class._replace_module(self, parent, name, new, old)
 
     def _unpack_adapted(self: Any, adapter_names: list[str] | None) -> None:
         """Rounding a merged weight to MXFP4 would erase a small adapter."""
@@ -105,7 +115,6 @@ class _Tuner(_Extension):
     ) -> nn.Module:
         self._unpack_adapted(adapter_names)
         model = self._peft_class.merge_and_unload(self, progressbar, safe_merge, adapter_names)
-        _mark_adapted(model)
         forget_packing(model)  # the last packed layers may have gone for `modules_to_save`'s copies
         return model
 
@@ -172,7 +181,8 @@ def extended(kind: Any) -> type:
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name != "model" or child is None or isinstance(parent, _Extension) or not _extension(type(parent)):
         return
-    if any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__) and _stand_ins(child):
+    is_pefts = any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__)
+    if is_pefts and any(isinstance(module, StandIn | MXFP4ExpertsLayout) for module in child.modules()):
         parent.__class__ = extended(type(parent))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..checkpoints.other_formats import Fp8
 from ..nn.peft_stand_ins import StandIn
 from ..runtime import compat
 from ..spec import checks
@@ -32,7 +33,7 @@ def _float_layer(packed: StandIn, dtype: torch.dtype, trainable: bool) -> nn.Mod
     return module.train(packed.training)
 
 
-def _check(model: nn.Module, layers: list[Layer], adapters: list[Any]) -> None:
+def _check(layers: list[Layer], adapters: list[Any]) -> None:
     for layer in layers:
         if layer.module._shell is None and layer.is_stack:
             raise ValueError(
@@ -43,9 +44,18 @@ def _check(model: nn.Module, layers: list[Layer], adapters: list[Any]) -> None:
         raise ValueError(
             f"{type(unaware[0]).__module__} can't adapt the Conv1D that its layer would become; expected LoRA"
         )
-    fp8 = (name for name, each in model.named_parameters() if each.is_floating_point() and each.element_size() == 1)
-    if len(layers) == len(record.packed_layers(model)) and (name := next(fp8, None)):
-        raise ValueError(f"{name} would stay FP8; expected a model opened with quantize_input=False, which expands it")
+
+
+def expand_fp8(model: nn.Module, dtype: torch.dtype | None = None, trainable: bool = False) -> None:
+    """The linear layers that `from_pretrained` handed to transformers' FP8 modules."""
+    layer: Any
+    for layer in model.modules():
+        scales = layer._parameters.get("weight_scale_inv") if isinstance(layer, nn.Linear) else None
+        if scales is not None and (weight := Fp8.of((), layer.weight, scales)):
+            layer.weight = nn.Parameter(weight.floats(dtype or getattr(model, "dtype", torch.bfloat16)), trainable)
+            layer.weight_scale_inv = None
+            if not hasattr(layer, "n_groups"):  # DeepSeek-V4's grouped layer takes a float weight as it is
+                layer.__class__ = nn.Linear
 
 
 def forget_packing(model: nn.Module) -> None:
@@ -70,9 +80,10 @@ def restore(model: nn.Module, chosen: Callable[[nn.Module], bool], dtype: torch.
     adapters: list[Any] = list(filter(is_adapter, model.modules()))
     conv1d = {id(layer.module) for layer in layers if not layer.is_stack and layer.module._transposed}
     on_conv1d = [each for each in adapters if id(each.get_base_layer()) in conv1d]
-    _check(model, layers, on_conv1d)
+    _check(layers, on_conv1d)
     # peft's prepare_model_for_kbit_training casts a model's parameters, and a packed layer doesn't hear of it.
     dtype = dtype or getattr(model, "dtype", None)
+    expand_fp8(model, dtype, trainable=not adapters)
     while layers:
         layer = layers.pop(0)
         new = _float_layer(layer.module, dtype or layer.module._dtype, trainable=not adapters)
@@ -88,7 +99,8 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Undoes `quantize_model` and the loaders in place: each packed layer becomes the float module that it replaced.
 
     That holds the rounded values, with any rotation folded out, and no longer quantises its input. By default `dtype`
-    is a transformers model's own, or else the one that each layer would have had. Adapters stay. Returns `model`.
+    is a transformers model's own, or else the one that each layer would have had. FP8 layers beside them are
+    expanded too. Adapters stay. Returns `model`.
     """
     if dtype is not None:
         checks.dtype("dtype", dtype, checks.FLOATS)

@@ -27,7 +27,7 @@ from ..runtime import compat
 from ..spec import routing
 from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 
-_GATED: tuple[str, ...] = "gate_up_proj", "down_proj"
+GATED: tuple[str, ...] = "gate_up_proj", "down_proj"
 _UNGATED: tuple[str, ...] = "up_proj", "down_proj"
 _GATE_TOLERANCE = 1e-5  # the two GELUs differ by 30 times as much
 
@@ -36,7 +36,7 @@ def _slot(matrix: str) -> Slot:
     return Slot(data=f"{matrix}_blocks", scales=f"{matrix}_scales", blocks=True)
 
 
-_SLOTS = {matrices: tuple(map(_slot, matrices)) for matrices in (_GATED, _UNGATED)}
+_SLOTS = {matrices: tuple(map(_slot, matrices)) for matrices in (GATED, _UNGATED)}
 _BIASES = {matrices: tuple(f"{matrix}_bias" for matrix in matrices) for matrices in _SLOTS}
 
 
@@ -79,7 +79,7 @@ class FusedExperts(_Stacks, Experts):  # type: ignore[override]
 
     @property
     def _matrices(self) -> tuple[str, ...]:  # type: ignore[override]
-        return _GATED if self.gated else _UNGATED
+        return GATED if self.gated else _UNGATED
 
     @property
     def _biases(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -145,7 +145,7 @@ class GroupedExperts(_Stacks):
         rows = SortedRows(ids, weights, expert_map, self.num_experts, in_tiles=bool(low_rank))
         x = rows.spread(hidden_states.to(dtype))
         sums = rows.add(self._project(0, x, rows.offsets, dtype), x, low_rank, 0)
-        hidden = _apply_gate(shell, sums) if self._matrices == _GATED else shell.act_fn(sums)
+        hidden = _apply_gate(shell, sums) if self._matrices == GATED else shell.act_fn(sums)
         results = rows.add(self._project(1, hidden, rows.offsets, torch.float32), hidden, low_rank, 1)
         if getattr(shell, "has_post_expert_norm", False):
             results = shell._apply_post_expert_norm(results.to(dtype), rows.owners())
@@ -158,7 +158,7 @@ class GroupedExperts(_Stacks):
 def matrices_of(module: nn.Module) -> tuple[str, ...]:
     """The names of a module's stacks, float or packed. Empty if it is no layer of experts."""
     own = compat.own_tensors(module)
-    for matrices in _GATED, _UNGATED:
+    for matrices in GATED, _UNGATED:
         if all(getattr(own.get(name, own.get(_slot(name).data)), "ndim", 0) >= 3 for name in matrices):
             return matrices
     return ()

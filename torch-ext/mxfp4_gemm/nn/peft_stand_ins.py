@@ -16,6 +16,8 @@ _READ_NO_VALUE = "__get__", "size", "dim", "numel", "element_size", "is_floating
 class AbsentWeight(Tensor):
     """It has the float weight's shape, dtype and device. Any use of its values raises, and says why."""
 
+    _is_param = True  # makes it an instance of nn.Parameter, which peft's layer_replication asks for
+
     @classmethod
     def like(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "AbsentWeight":
         return torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
