@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import pickle
 import weakref
 
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxfp4_gemm as mx
 import oracle
-from model_kit import M, assert_same_state, error, library, llama, quantised_twin, stock, tiny
+from model_kit import M, assert_same_state, error, library, llama, quantised_twin, run_script, stock, tiny
 
 TOKENS = torch.randint(3, 96, (2, 24), generator=torch.Generator().manual_seed(0))
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -401,6 +402,39 @@ def test_a_model_with_adapters_compiles_whole(family):
         assert torch.equal(
             torch.compile(model, fullgraph=True, backend="eager")(TOKENS, use_cache=False).logits, logits(model)
         )
+
+
+def test_trainer_resumes_an_adapter_on_experts(tmp_path):
+    transformers = library("transformers")
+    tiny("gpt_oss").save_pretrained(tmp_path / "base")
+    options = transformers.TrainingArguments(
+        tmp_path, max_steps=2, save_steps=1, learning_rate=0.02, gradient_checkpointing=True, bf16=True, use_cpu=True
+    )
+    data, results = [{"input_ids": tokens, "labels": tokens} for tokens in TOKENS], []
+    for checkpoint in None, tmp_path / "checkpoint-1":
+        model = with_adapters(mx.from_pretrained(transformers, tmp_path / "base"), **BY_PARAMETER)
+        transformers.Trainer(model, options, train_dataset=data).train(checkpoint and str(checkpoint))
+        results.append({name: model.get_parameter(name).detach() for name in trained(model)})
+    assert all(each.any() for each in results[0].values())
+    assert_same_state(*results)
+
+
+def test_the_example_learns_its_sentence(tmp_path):
+    library("peft")
+    output, sentence = run_script("examples/finetune.py", tmp_path).stdout, "'Four bits are enough to learn this.'"
+    assert output.count(sentence) == 2 and f"With the adapter: {sentence}" in output and f"Merged: {sentence}" in output
+    assert not mx.read_weights(stock("AutoModelForCausalLM", tmp_path / "merged").state_dict())
+    assert packed_names(mx.from_pretrained(library("transformers"), tmp_path / "adapter"))
+
+
+def test_the_benchmark_of_a_step(tmp_path):
+    library("peft")
+    sizes = dict(num_hidden_layers=1, num_local_experts=4, hidden_size=64, intermediate_size=32, vocab_size=96)
+    options = "--config", json.dumps(sizes | {"num_attention_heads": 8}), "--tokens", 520, "--steps", 1
+    run_script("benchmarks/lora_step.py", *options, "--output", tmp_path / "step.json")
+    results = json.loads((tmp_path / "step.json").read_text())
+    assert [row["loss"] for row in results["rows"]] == pytest.approx([results["rows"][-1]["loss"]] * 4, rel=1e-4)
+    assert results["trained"] == 8 * (4 * (64 + 512) + 4 * (64 + 64 + 32 + 64)) and results["gradients_cosine"] > 0.999
 
 
 def test_num_parameters_counts_the_packed_weights(layout):
