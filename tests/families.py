@@ -7,6 +7,7 @@ import json
 import re
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import oracle
@@ -45,7 +46,8 @@ def fp8(scales_key="weight_scale_inv", dtype=torch.float32):
         scales = torch.empty([-(-size // 128) for size in weight.shape], dtype=dtype)
         for place, (row, column) in enumerate(torch.ones(scales.shape).nonzero().tolist()):
             block = slice(128 * row, 128 * row + 128), slice(128 * column, 128 * column + 128)
-            scales[row, column] = scale = (values[block].abs().max() / 200 * 3 ** (place % 3)).float().to(dtype)
+            share = (190 + 20 * torch.rand(())) / 3 ** (place % 3)
+            scales[row, column] = scale = (values[block].abs().max() / share).float().to(dtype)
             data[block] = (values[block] / scale.double()).to(E4M3)
             values[block] = data[block].double() * scale.double()
         return {"weight": data, scales_key: scales}, values
@@ -60,6 +62,7 @@ class Family(NamedTuple):
     rules: dict  # for the first pattern that a weight's key matches, how it is written
     auto_class: str = "AutoModelForCausalLM"
     publish: object = None  # changes the quantised tensors and the config in place
+    transformers: str = "5.17"  # a release whose own class is known to serve
 
 
 def publish_deepseek_v4(tensors, config):
@@ -108,6 +111,7 @@ STEP = Family(
     QUARK,
     {r"\.moe\.\w+_proj": mxfp4()},
     "AutoModelForImageTextToText",
+    transformers="5.27",  # in 5.17 its experts are outside the experts interface
 )
 FAMILIES = {
     "deepseek-v4": Family(
@@ -119,6 +123,7 @@ FAMILIES = {
         BLOCK_FP8 | {"scale_fmt": "ue8m0"},
         {EXPERT: DEEPSEEK_EXPERT, r"attn\.(wq_[ab]|wkv|wo_[ab])|indexer\.wq_b|shared_experts": fp8("scale", E8M0)},
         publish=publish_deepseek_v4,
+        transformers="5.27",  # 5.17's float model fails in bf16
     ),
     "mimo-v2": Family(
         "mimo_v2_flash",
@@ -203,7 +208,8 @@ def shard_attention(tensors, floats):
 
 def write(name, folder):
     """The folders of the quantised checkpoint and of the float one."""
-    transformers, family = library("transformers"), FAMILIES[name]
+    family = FAMILIES[name]
+    transformers = pytest.importorskip("transformers", minversion=family.transformers)
     library(f"transformers.models.{family.model_type}")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family.model_type, **family.options)
