@@ -33,10 +33,20 @@ def test_a_layer(chip, gate_mode, gate, quant_dtype_a, tokens):
         aiter_calls.check_layer("cpu", gate_mode, gate, quant_dtype_a, tokens)
 
 
-@pytest.mark.parametrize("gate_mode, mode, quant_dtype_a", [("separated", "w4a4", FP4), ("interleave", "w4a8", FP8)])
+@pytest.mark.parametrize(
+    "gate_mode, mode, quant_dtype_a",
+    [
+        ("separated", "w4a4", FP4),
+        pytest.param("interleave", "w4a8", FP8, marks=pytest.mark.sweep),
+        pytest.param("interleave", "weight_only", BF16, marks=pytest.mark.sweep),
+        pytest.param("separated", "weight_only", BF16, marks=pytest.mark.sweep),
+    ],
+)
 def test_a_layer_in_the_largest_tiles(force, gate_mode, mode, quant_dtype_a):
     """Whose second reaches past the last row of up."""
-    config = cdna4.Config(block_m=128, block_n=256, block_k=256, two_pass=mode == "w4a4")
+    config = cdna4.Config(
+        block_m=128, block_n=256, block_k=128 if mode == "weight_only" else 256, two_pass=mode == "w4a4"
+    )
     force(mode, "shuffled", 20, 384, 1152, config, experts=2)
     with mi355x() as runs:
         aiter_calls.check_layer("cpu", gate_mode, "swiglu", quant_dtype_a, 10, experts=2, hidden=1152)
@@ -62,6 +72,7 @@ def test_gemm_a8wfp4(chip, config):
         aiter_calls.check_a8wfp4("cpu", 13, 131, 1056, place=calls.inset, config=config)
 
 
+@pytest.mark.sweep
 def test_gemm_a8wfp4_in_the_largest_tiles(force):
     force("w4a8", "plain", 130, 260, 1024, cdna4.Config(block_m=128, block_n=256, block_k=256))
     with mi355x() as runs:
