@@ -64,8 +64,8 @@ def _portable(problem: Problem, target: Target) -> Iterator[portable.Config]:
     rows = {default.block_m, min(2 * side, _TALLEST_SIDE) if problem.m > side else max(side // 2, 8)}
     sizes = itertools.product(rows, (64, 128, 256), (128, 256), _splits_around(default.splits, problem))
     for (block_m, block_n, block_k, splits), warps, stages in itertools.product(sizes, (4, 8), (2, 3, 4)):
-        tile = dict(block_m=block_m, block_n=block_n, block_k=block_k, warps=warps, stages=stages)
-        yield default._replace(**tile, splits=splits, library=False)
+        tile = default._replace(block_m=block_m, block_n=block_n, block_k=block_k, library=False)
+        yield tile._replace(splits=splits, warps=warps, stages=stages)
 
 
 BY_BACKEND = {"cdna4": _cdna4, "hopper": _hopper, "portable": _portable}

@@ -1,9 +1,12 @@
 """aiter's stacks and FP8 rows, through the machine code. The interpreter refuses any access outside a tensor."""
 
 import pytest
+import torch
 
 import aiter_calls
 import calls
+import mxfp4_gemm as mx
+import oracle
 from aiter_calls import BF16, FP4, FP8, both_gate_modes
 from mxfp4_gemm.backends import cdna4
 
@@ -24,6 +27,7 @@ from .device import mi300, mi355x
                 (mi355x, "interleave", FP8, 100),
                 (mi355x, "interleave", FP4, 100),
                 (mi300, "interleave", FP8, 100),
+                (mi300, "separated", FP4, 100),
             ]
         ),
     ],
@@ -78,3 +82,17 @@ def test_gemm_a8wfp4_in_the_largest_tiles(force):
     with mi355x() as runs:
         aiter_calls.check_a8wfp4("cpu", 130, 260, 1024)
     assert "quadrants" in kernels(runs)
+
+
+@pytest.mark.parametrize("chip", [mi355x, mi300], ids=["gfx950", "gfx942"])
+def test_the_hip_quantiser_and_the_batched_pre_quant(chip):
+    x, data, scales = calls.operands(2 * 5, 2 * 40, 160)
+    batches = [tensor.unflatten(0, (2, -1)) for tensor in (x, data, scales)]
+    with chip():
+        codes, code_scales = mx.per_1x32_f4_quant_hip(x, shuffle=True)
+        y = mx.batched_gemm_afp4wfp4_pre_quant(*batches)
+    expected = oracle.quantize(x, "rceil")
+    assert torch.equal(codes.view(torch.uint8), expected[0])
+    assert torch.equal(code_scales.view(torch.uint8), oracle.shuffle_scales(expected[1]))
+    for found, *operands in zip(y, *batches, strict=True):
+        oracle.assert_close(found, *oracle.product(*operands, True))

@@ -22,9 +22,7 @@ class Chip(NamedTuple):
     multiplies_bf16: bool = False  # two at a time
     multiplies_fp8: bool = False  # of MI300's types
     row_lanes: int = 4  # threads that share a row of a matrix instruction's operand
-    vendor_gemm_rows: int | None = (
-        None  # with more rows of x than this, expanding the weights for the vendor's GEMM pays
-    )
+    vendor_gemm_rows: int | None = None  # of x, above which expanding the weights for the vendor's GEMM pays
     options: dict[str, Any] = {}  # for the compiler
 
 

@@ -54,7 +54,7 @@ def _shared_bytes(config: Config, problem: Problem, target: Target) -> int:
     """
     x, weights = 2 * config.block_m * passes.terms(problem), config.block_n // 2
     if chip_of(target).amd:  # whose packed weights wait in registers
-        step, passed = x, config.block_n * (min(config.block_n // config.warps, config.block_m) < _MATRIX_ROWS)
+        step, passed = float(x), config.block_n * (min(config.block_n // config.warps, config.block_m) < _MATRIX_ROWS)
     else:
         step, passed = x + weights + config.block_n / BLOCK, weights
     loop = config.block_k * (max(config.stages - 1, 1) * step + passed)
