@@ -10,8 +10,9 @@ import expert_layers as layers
 import isa_report
 import mxfp4_gemm
 import oracle
+import tune_table
 from calls import FORMS, ragged
-from mxfp4_gemm.backends import portable
+from mxfp4_gemm.backends import portable, tuning
 
 from .cases import check, kernels, pinned_triton
 from .device import MI300, mi300
@@ -198,3 +199,15 @@ def test_the_count_at_a_real_size_does_not_rise(monkeypatch):
     monkeypatch.setattr(isa_report, "_WHOLE_GRID_PRODUCTS", 0)  # a sample has the longest wave too
     report = isa_report.measure(isa_report.SHAPES["gfx942"][0], "gfx942", "weight-only")
     assert 0 < report["busiest_simd"] <= DOCUMENTED_COUNT and not report["spills"]
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_a_tuning_table_may_ask_for_fp8_only_in_w4a8(tmp_path, experts):
+    config, path = portable.Config(32, 128, 128, 1, 4, 2, fp8=True), tmp_path / "table.json"
+    key = tuning.Key("portable", "gfx942", "w4a8", "plain", 256, 512, 64, experts)
+    path.write_text(tune_table.dumps({key: config}))
+    assert tuning.read(path) == {key: config}
+    for other in key._replace(mode="weight_only"), key._replace(arch="gfx90a"):
+        path.write_text(tune_table.dumps({other: config}))
+        with pytest.raises(ValueError, match="fp8 needs MI300"):
+            tuning.read(path)

@@ -139,6 +139,12 @@ def _why_unreachable(key: Key, target: Target) -> str | None:
     return None
 
 
+def _best_served(key: Key, target: Target) -> str:
+    """Of the layouts that the entry serves, the one that allows the most: only prepared weights can take FP8."""
+    own = backend_of(target).layout(target) if has_triton() else PLAIN
+    return own.name if listed_as(own, target) == key.layout else key.layout
+
+
 def _unknown_keys(values: dict[str, Any], known: tuple[str, ...]) -> str | None:
     unknown = ", ".join(repr(name) for name in values if name not in known)
     return f"{unknown} is unknown; expected only {', '.join(known)}" if unknown else None
@@ -154,7 +160,7 @@ def _add(table: dict[Key, Any], entry: Any) -> str | None:
         return f"it can never apply: {reason}"
     if key in table:
         raise ValueError("an earlier entry has the same shape")
-    problem = example(key.mode, key.layout, key.m, key.n, key.k, key.experts)
+    problem = example(key.mode, _best_served(key, target), key.m, key.n, key.k, key.experts)
     # Without Triton no config is ever used, and no backend can be imported to check one.
     table[key] = _config(entry.get("config"), problem, target) if has_triton() else None
     return _unknown_keys(entry, (*Key._fields, "config"))
