@@ -135,6 +135,7 @@ def measure(package: ModuleType) -> dict[str, Any]:
     results: dict[str, Any] = {
         "first_call_seconds": {name: _first_call_seconds(call) for name, call in first_calls.items()},
         "warmup": _warmups(package),
+        "self_check_seconds": _first_call_seconds(package.self_check),
         "host": host(package),
         "growth": [],
     }

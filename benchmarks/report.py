@@ -78,7 +78,10 @@ def costs(results: dict[str, Any]) -> str:
     ]
     tables = [
         markdown(["M, N, K: µs on the host", *host_names], host),
-        markdown(["Compiling", *modes], [["First call, s", *_cells(seconds, modes)]]),
+        markdown(
+            ["Compiling", *modes, "`self_check`"],
+            [["First call, s", *_cells(seconds, modes), *_cells(results, ["self_check_seconds"])]],
+        ),
         markdown(
             ["`warmup`", "Seconds", "Then a call at a new M, µs on the host"],
             [[name, *_cells(figures, list(figures))] for name, figures in warmup.items()],

@@ -3,12 +3,10 @@
 import argparse
 import functools
 import json
-import multiprocessing
 import random
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +19,7 @@ import torch.nn.functional as F
 import drawn
 import expert_workload
 import mxfp4_gemm as mx
+import report
 import timing
 from expert_workload import LAYERS, ExpertShape, ExpertWorkload
 from mxfp4_gemm.models.warmup import compile_together
@@ -31,13 +30,19 @@ COUNT, FEWEST_TOKENS, MOST_TOKENS = 12, 512, 8192
 _DEPTH = 4  # layers in a step, as autograd's engine starts once for a whole model
 _ROUNDS, _ROUND_SECONDS = 5, 0.03
 _TOLERANCE = 0.02  # bf16 layers round every step on the way
-_WORKERS = 8
 GATES: dict[str, dict[str, Any]] = {
     "silu": {},
     "swiglu_step": {"activation": "swiglu_step", "limit": 7.0},
     "situ": {"activation": "situ", "limit": 4.0, "up_limit": 25.0},
     "silu, no gate": {"gated": False},
     "relu2, no gate": {"activation": "relu2", "gated": False},
+}
+_RATIOS = {
+    "Dense layers over bf16's": ("dense", "packed", "bf16"),
+    "Experts over bf16's": ("experts", "packed", "bf16"),
+    '`"swiglu_step"` over SiLU': ("gates", "swiglu_step", "silu"),
+    '`"situ"` over SiLU': ("gates", "situ", "silu"),
+    '`"relu2"` over SiLU, both with no gate': ("gates", "relu2, no gate", "silu, no gate"),
 }
 
 
@@ -109,14 +114,19 @@ def _gated_layers(shape: ExpertShape) -> dict[str, list[Callable[[], Tensor]]]:
     return calls
 
 
-def _compile(shape: Shape | ExpertShape, gates: bool) -> None:
-    if gates and isinstance(shape, ExpertShape):
-        layers = _gated_layers(shape).values()
-        compile_together(lambda: [calls[0]() for calls in layers], [torch.device("cuda", 0)])
-    else:
-        step = _step(shape, with_floats=False)
-        _passes(step.leaves, step.packed)()
-    torch.cuda.empty_cache()
+def compile_ahead(suites: dict[str, Any]) -> None:
+    def call_each() -> None:
+        for name, own in suites.items():
+            for shape in own:
+                if name == "gates":
+                    for calls in _gated_layers(shape).values():
+                        calls[0]()
+                else:
+                    step = _step(shape, with_floats=False)
+                    _passes(step.leaves, step.packed[:1])()
+
+    with torch.autograd.set_multithreading_enabled(False):  # only this thread's calls are compiled ahead
+        compile_together(call_each, [torch.device("cuda", 0)])
 
 
 def _eager_microseconds(call: Callable[[], Any]) -> float:
@@ -150,10 +160,12 @@ def gates_row(shape: ExpertShape) -> dict[str, float]:
     return _in_turns({name: functools.partial(timer, calls) for name, calls in _gated_layers(shape).items()})
 
 
-def ratios(rows: list[dict[str, Any]], name: str, base: str) -> str:
-    """Their geometric mean, and the worst."""
-    each = [row["microseconds"][name] / row["microseconds"][base] for row in rows]
-    return f"{statistics.geometric_mean(each):.2f}× ({max(each):.2f})"
+def summary(results: dict[str, Any]) -> str:
+    lines = []
+    for label, (suite, ours, base) in _RATIOS.items():
+        if each := [row["microseconds"][ours] / row["microseconds"][base] for row in results.get(suite, ())]:
+            lines.append([label, f"{statistics.geometric_mean(each):.2f}×", f"{max(each):.2f}×"])
+    return report.markdown(["Time", "Geometric mean", "Worst"], lines)
 
 
 def main() -> None:
@@ -168,11 +180,7 @@ def main() -> None:
     gates = [shape for shape in expert_workload.shapes(arguments.seed) if not LAYERS[shape.layer].among][::-3]
     every: dict[str, Any] = {"dense": dense, "experts": experts, "gates": gates}
     suites = {name: every[name] for name in arguments.suite or every}
-    with ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn")) as pool:
-        for job in [
-            pool.submit(_compile, shape, name == "gates") for name in reversed(suites) for shape in suites[name]
-        ]:
-            job.result()
+    compile_ahead(suites)
     results: dict[str, Any] = {
         "device": torch.cuda.get_device_name(),
         "seed": arguments.seed,
@@ -183,9 +191,7 @@ def main() -> None:
         for shape in own:
             rows.append({"shape": shape, "microseconds": (gates_row if name == "gates" else training_row)(shape)})
             print(*shape, rows[-1]["microseconds"], flush=True)
-        pairs = [("swiglu_step", "silu"), ("situ", "silu"), ("relu2, no gate", "silu, no gate")]
-        for ours, base in pairs if name == "gates" else [("packed", "bf16")]:
-            print(f"{name}: {ours} over {base} is {ratios(rows, ours, base)}")
+    print(summary(results))
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 
