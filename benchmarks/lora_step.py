@@ -5,6 +5,7 @@ Attention and every expert have adapters, and activations are checkpointed. A st
 
 import argparse
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import expert_workload
 import mxfp4_gemm as mx
+import report
 
 Tensor = torch.Tensor
 GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}  # the rest is the config's default
@@ -79,11 +81,24 @@ def measure(model: Any, loss_of: Callable[..., Tensor], tokens: Tensor, steps: i
         optimizer.step()
         value = loss.item()  # waits for the device
         seconds.append(time.perf_counter() - start)
-    row = {"milliseconds": round(1e3 * statistics.median(seconds[1:]), 1), "loss": value}
+    row = {"milliseconds": round(1e3 * statistics.median(seconds[-steps:]), 1), "loss": value}
     if tokens.is_cuda:
         row["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
         row["reserved_gb"] = round(torch.cuda.max_memory_reserved() / 1e9, 2)
     return row, torch.cat([parameter.grad.flatten() for parameter in trained]).cpu()
+
+
+def table(results: dict[str, Any]) -> str:
+    losses = {loss_in_chunks.__name__: f"in chunks of {_CHUNK} tokens", own_loss.__name__: "transformers' own"}
+    lines = [
+        [
+            f"{row['weights']}, {losses[row['loss_by']]}",
+            f"{row['milliseconds']:.0f}",
+            f"{row.get('peak_gb', math.nan):.1f}",
+        ]
+        for row in results["rows"]
+    ]
+    return report.markdown(["Weights, loss", "A step, ms", "Peak, GB"], lines)
 
 
 def main() -> None:
@@ -115,6 +130,13 @@ def main() -> None:
             row, gradients[weights] = measure(model, loss_of, tokens, arguments.steps)
             rows.append({"weights": weights, "loss_by": loss_of.__name__} | row)
             print(rows[-1], flush=True)
+    # With random weights, one rounding sends tokens to other experts. This shows how far that alone moves a gradient.
+    base.set_experts_implementation("eager")
+    _, gradients["bf16, eager experts"] = measure(model, own_loss, tokens, steps=0)
+    reference = gradients.pop("bf16").double()
+    cosines = {
+        name: round(F.cosine_similarity(each.double(), reference, 0).item(), 4) for name, each in gradients.items()
+    }
     results = {
         "device": torch.cuda.get_device_name() if tokens.is_cuda else "CPU",
         "versions": run.versions() | {library.__name__: library.__version__ for library in (transformers, peft)},
@@ -125,9 +147,9 @@ def main() -> None:
         "parameters": base.num_parameters(),
         "trained": base.num_parameters(only_trainable=True),
         "rows": rows,
-        "gradients_cosine": F.cosine_similarity(gradients["packed"].double(), gradients["bf16"].double(), 0).item(),
+        "cosine_with_the_bf16_gradient": cosines,
     }
-    print(f"The cosine of the two models' gradients is {results['gradients_cosine']:.4f}")
+    print(table(results), f"The cosine with bf16's gradient: {cosines}", sep="\n")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -434,7 +434,8 @@ def test_the_benchmark_of_a_step(tmp_path):
     run_script("benchmarks/lora_step.py", *options, "--output", tmp_path / "step.json")
     results = json.loads((tmp_path / "step.json").read_text())
     assert [row["loss"] for row in results["rows"]] == pytest.approx([results["rows"][-1]["loss"]] * 4, rel=1e-4)
-    assert results["trained"] == 8 * (4 * (64 + 512) + 4 * (64 + 64 + 32 + 64)) and results["gradients_cosine"] > 0.999
+    assert results["trained"] == 8 * (4 * (64 + 512) + 4 * (64 + 64 + 32 + 64))
+    assert min(results["cosine_with_the_bf16_gradient"].values()) > 0.999
 
 
 def test_num_parameters_counts_the_packed_weights(layout):

@@ -18,6 +18,7 @@ import expert_report  # noqa: E402
 import expert_workload  # noqa: E402
 import report  # noqa: E402
 import serving  # noqa: E402
+import training  # noqa: E402
 from expert_workload import LAYERS, ExpertShape, ExpertWorkload, Layer  # noqa: E402
 from workload import Shape, Workload  # noqa: E402
 
@@ -163,9 +164,9 @@ def test_kernels_that_overlap_count_once():
 
 
 def test_the_performance_page_shows_the_committed_results():
-    results, layers, costs, portable, served = (
+    results, layers, costs, portable, served, trained = (
         json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
-        for run in ("", "-experts", "-costs", "-portable", "-serving")
+        for run in ("", "-experts", "-costs", "-portable", "-serving", "-training")
     )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
@@ -177,6 +178,7 @@ def test_the_performance_page_shows_the_committed_results():
         ),
         expert_report.growth(layers["tokens"]),
         *serving.tables(served),
+        training.summary(trained),
         *report.costs(costs["costs"]).split("\n\n")[:-1],
     ):
         assert table in page
