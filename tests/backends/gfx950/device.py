@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import offline
+from mxfp4_gemm.gemm import route
 from mxfp4_gemm.runtime import launch
 
 from . import machine
@@ -23,6 +24,8 @@ class Run(NamedTuple):
     instructions: int  # executed by the longest wave
     round_trips: int  # to global memory, one after another
     bytes_loaded: int  # by all workgroups
+    bytes_stored: int
+    paths: list  # each sequence of instructions that was executed, after the count of its waves
 
     @property
     def workgroups(self):
@@ -66,12 +69,16 @@ def vendor_gemm(x, w, sums):
     sums.copy_(x.double() @ w.double().T)
 
 
+def routes(step):
+    return step.kernel.fn.__module__ == route.__name__
+
+
 @contextlib.contextmanager
 def interpreted(target, edit=None, most_workgroups=None):
     """Yields a list that gains a `Run` for each launch.
 
     `edit` may rewrite each kernel's assembly. With `most_workgroups`, a larger grid is sampled evenly, first and last
-    workgroup included, and the bytes are scaled up; the result is then incomplete.
+    workgroup included, and the totals are scaled up; the result is then incomplete. Routing always runs whole.
     """
     runs = []
 
@@ -83,10 +90,13 @@ def interpreted(target, edit=None, most_workgroups=None):
         text = edit(compiled.asm["amdgcn"]) if edit else compiled.asm["amdgcn"]
         count = math.prod(step.grid)
         # Last first: no kernel may count on the order of its workgroups.
-        chosen = np.linspace(count - 1, 0, min(count, most_workgroups or count)).round().astype(int)
+        sampled = count if routes(step) else min(count, most_workgroups or count)
+        chosen = np.linspace(count - 1, 0, sampled).round().astype(int)
         waves, lds_bytes = compiled.metadata.num_warps, compiled.metadata.shared
         counts = machine.run(text, step.grid, chosen, arguments, waves, lds_bytes, target.arch)
-        runs.append(Run(step, compiled, *counts._replace(bytes_loaded=counts.bytes_loaded * count // len(chosen))))
+        moved = (each * count // len(chosen) for each in (counts.bytes_loaded, counts.bytes_stored))
+        paths = [(each * count / len(chosen), path) for path, each in counts.paths.items()]
+        runs.append(Run(step, compiled, counts.instructions, counts.round_trips, *moved, paths))
 
     with offline.pretend(target, start, vendor_gemm), _poisoned_allocations():
         yield runs

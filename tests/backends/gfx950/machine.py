@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _BRANCHES = {
     "s_cbranch_execz": lambda waves: ~waves.active.any(axis=1),
     "s_cbranch_execnz": lambda waves: waves.active.any(axis=1),
 }
-OPCODES = {name: Opcode(None) for name in (*_BRANCHES, "s_barrier", "s_endpgm")}
+OPCODES = {name: Opcode(None) for name in (*_BRANCHES, "s_barrier", "s_endpgm", "s_trap")}
 for unit in (scalar, lanes, vector, convert, matrix, transfer):
     OPCODES |= unit.OPCODES
 
@@ -39,6 +40,8 @@ class Counts(NamedTuple):
     instructions: int  # executed by the longest wave
     round_trips: int  # to global memory, one after another
     bytes_loaded: int  # by vector loads from global memory, over the workgroups that ran
+    bytes_stored: int
+    paths: Counter  # of the waves that executed each sequence of instructions
 
 
 @functools.lru_cache(maxsize=32)
@@ -73,13 +76,15 @@ def run(text, grid, workgroups, arguments, waves_per_workgroup, lds_bytes, arch)
     memory = GlobalMemory()
     kernarg = _map_arguments(program, memory, arguments)
     step = _WAVES_AT_ONCE // waves_per_workgroup
-    ends = []
+    round_trips, paths = 0, Counter()
     with np.errstate(all="ignore"):
         for start in range(0, len(workgroups), step):
             ids = np.unravel_index(workgroups[start : start + step], grid, order="F")
             waves = _dispatch(program, memory, kernarg, ids, waves_per_workgroup, lds_bytes)
-            ends += [(part.executed, part.round_trips) for part in _run_to_end(waves, needs)]
-    return Counts(*np.max(ends, axis=0).tolist(), memory.bytes_loaded)
+            for part in _run_to_end(waves, needs):
+                round_trips = max(round_trips, part.round_trips)
+                paths[tuple(part.path)] += len(part)
+    return Counts(max(map(len, paths)), round_trips, memory.bytes_loaded, memory.bytes_stored, paths)
 
 
 def _map_arguments(program, memory, arguments):
@@ -147,11 +152,11 @@ def _advance(waves, needs, others):
             if not needs[waves.pc].isdisjoint(waves.in_flight):
                 raise MissingWait("a register is used while a load into it is in flight")
             waves.pc += 1
-            waves.executed += 1
+            waves.path.append(instruction.text)
             if step := OPCODES[instruction.opcode].run:
                 step(waves, instruction)
             elif instruction.opcode in _BRANCHES:
-                if waves.executed > _MOST_INSTRUCTIONS:
+                if len(waves.path) > _MOST_INSTRUCTIONS:
                     raise Fault("the program does not end")
                 taken = _BRANCHES[instruction.opcode](waves)
                 target = program.labels[instruction.operands[0].value]
@@ -161,6 +166,8 @@ def _advance(waves, needs, others):
                     others += [waves.subset(~taken), waves.subset(taken)]
                     others[-1].pc = target
                     return instruction.opcode
+            elif instruction.opcode == "s_trap":
+                raise Fault("a wave reached code that LLVM took for unreachable")
             else:
                 return instruction.opcode
     except (Fault, Unsupported) as error:

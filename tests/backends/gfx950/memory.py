@@ -50,7 +50,7 @@ class GlobalMemory:
 
     def __init__(self):
         self._regions = {}
-        self.bytes_loaded = 0
+        self.bytes_loaded = self.bytes_stored = 0
 
     def map(self, name, tensor):
         number = len(self._regions) + 1
@@ -76,6 +76,7 @@ class GlobalMemory:
         if len(addresses):
             runs, offsets = self._locate(addresses, data.shape[1])
             runs[offsets] = data
+            self.bytes_stored += data.size
 
 
 class Lds:

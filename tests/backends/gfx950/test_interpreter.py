@@ -89,7 +89,7 @@ def test_waves_part_at_a_branch_and_the_longest_is_counted():
         "s_or_b64 exec, exec, s[6:7]",
     )
     assert (words == np.where(THREADS < 10, THREADS + 1000, 7)).all()
-    assert counts == machine.Counts(instructions=12, round_trips=1, bytes_loaded=40)
+    assert (counts.instructions, counts.round_trips, counts.bytes_loaded) == (12, 1, 40)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,11 @@ def test_waves_part_at_a_branch_and_the_longest_is_counted():
 def test_the_unknown_is_refused_even_where_it_never_runs(line, message):
     with pytest.raises(Unsupported, match=message):
         execute("s_branch .LBB0_1", line, ".LBB0_1:")
+
+
+def test_a_trap_is_a_fault():
+    with pytest.raises(Fault, match="unreachable"):
+        execute("s_trap 2")
 
 
 # Each wave passes its words to the other through LDS, and then writes there again.

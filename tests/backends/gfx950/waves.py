@@ -44,7 +44,7 @@ class Waves:
         self.scc = np.zeros(len(number), bool)
         self.saturates = False  # converts turn a finite overflow into the largest number
         self.pc = 0
-        self.executed = 0
+        self.path = []  # the instructions that they have executed
         self.round_trips = 0  # the longest chain of loads, each issued after a wait for the one before
         self.queues = {"vector memory": [], "lds": [], "scalar memory": []}
         self.in_flight = Counter()
@@ -60,7 +60,7 @@ class Waves:
         for name in ("workgroup", "number", "scc", "active"):
             setattr(other, name, getattr(self, name)[chosen])
         other.queues = {name: list(queue) for name, queue in self.queues.items()}
-        other.in_flight = self.in_flight.copy()
+        other.in_flight, other.path = self.in_flight.copy(), self.path.copy()
         return other
 
     def scalar(self, operand, dtype=TYPES["u32"]):

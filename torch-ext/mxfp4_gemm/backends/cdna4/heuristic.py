@@ -103,8 +103,8 @@ def _for_many_rows(problem: Problem, target: Target) -> Config | None:
         base._replace(block_m=block_m, block_n=block_n, block_k=block_k)
         for block_m, block_n, block_k in (*quadrants.SWEPT_TILES[source], quadrants.TILES[source][0])
     ]
-    # A band of eight rows of tiles has each on an XCD of its own, whose cache then holds its x.
-    sweeps = [tile for tile in tiles if quadrants.sweep(tile, problem) > 1]
+    # A band of eight rows of tiles has each on an XCD of its own, whose cache then holds its x. Sweeps share weights.
+    sweeps = [tile._replace(group=1) for tile in tiles if quadrants.sweep(tile, problem) > 1]
     for config in (*sweeps, tiles[-1]._replace(group=XCDS.value)):
         if quadrants.takes(config, problem) and 2 * grid_of(config, problem)[1] > target.units:
             return config

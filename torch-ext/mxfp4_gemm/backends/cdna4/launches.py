@@ -19,7 +19,8 @@ from . import quadrants
 from .config import Config
 from .heuristic import grid_of
 
-_SWEEPING_WAVES = 2  # on a SIMD. With fewer, Triton 3.6 keeps the sums where each takes an instruction to read
+# On a SIMD, for a sweep of one step. With fewer, Triton 3.6 keeps the sums where each takes an instruction to read.
+_SWEEPING_WAVES = 2
 
 
 class Loop(NamedTuple):
@@ -67,8 +68,9 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     m, n, k = problem.m, problem.n, problem.k
     first, x = _prepare_x(problem.ungathered, target, config)
     listing, height, stack = schedule(problem, target, config.block_m)
-    span = passes.span_of(problem, config.splits, config.block_k)
-    in_quadrants = quadrants.takes(config, problem)
+    span, in_quadrants = passes.span_of(problem, config.splits, config.block_k), quadrants.takes(config, problem)
+    if in_quadrants and problem.stack and problem.stack.offsets:
+        height = height.tiles(config.group) * config.group
     loop = Loop(
         n=n,
         k=k,
@@ -116,7 +118,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
         }
         grid = (row_tiles or height) * column_tiles, splits, 1
         if in_quadrants:
-            if loop.sweep > 1 and not loop.weight_only:
+            if loop.sweep > 1 and span == config.block_k and not loop.weight_only:
                 options["waves_per_eu"] = _SWEEPING_WAVES
             return Launch(kernel=quadrants_kernel, grid=grid, arguments=arguments, options=options | order.options())
         term_stride = problem.ungathered.m * k if passes.terms(problem) == 2 else None

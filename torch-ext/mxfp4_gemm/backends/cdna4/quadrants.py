@@ -21,7 +21,7 @@ _SWEEPS_IN_A_ROW = 4  # of tiles. With eight XCDs, only two then read any one we
 OFFSET_LIMIT = 2**31  # of 32-bit offsets
 
 
-def _copies_straight_to_lds(operand: Operand, run: int, matrices: int = 1) -> bool:
+def _in_runs(operand: Operand, run: int, matrices: int = 1) -> bool:
     """Whether each matrix is made of whole, aligned runs of that many bytes, which 32-bit offsets can reach."""
     addressing, size = operand.addressing, operand.dtype.itemsize
     contiguous = addressing.column_stride == 1 and not addressing.fold
@@ -39,44 +39,46 @@ def sweep(config: Config, problem: Problem) -> int:
     longest = SWEPT_TILES.get(source_of(config, problem), {}).get(_tile(config), 0)
     if problem.k > longest or config.splits > 1 or problem.n % config.block_n:
         return 1
-    bias = problem.epilogue.bias  # a stack's has one row for each matrix, and nothing scales its sums before that
+    stack, epilogue = problem.stack, problem.epilogue
+    # Such a stack's bias has one row for each matrix, and nothing scales the sums before it is added.
     if (
-        not (problem.stack and problem.stack.offsets)
-        or problem.x.gather
-        or (bias and bias.addressing.column_stride != 1)
+        not (stack and stack.offsets)
+        or epilogue.gate
+        or (epilogue.bias and epilogue.bias.addressing.column_stride != 1)
     ):
         return 1
     return max(cdiv(problem.n // config.block_n, _SWEEPS_IN_A_ROW), 2)
 
 
-def takes(config: Config, problem: Problem) -> bool:
-    x, y, k = problem.x, problem.epilogue.y, problem.k
-    span = passes.span_of(problem, config.splits, config.block_k)
-    loops = (
-        _tile(config) in TILES.get(source_of(config, problem), ()) and cdiv(min(span, k), config.block_k) >= LEAST_STEPS
-    )
-    if not (loops or sweep(config, problem) > 1) or (config.warps, config.stages, config.mfma) != (WAVES, 2, 16):
-        return False
-    if span < k and k % span:  # splits must be of one length
-        return False
-    if (
-        config.block_m * y.addressing.row_stride + config.block_n * y.addressing.column_stride
-    ) * y.dtype.itemsize >= OFFSET_LIMIT:
-        return False
-    if x.multiplied_as is Format.FLOAT and (
-        passes.terms(problem) > 1 or problem.w_scales.addressing.layout != SHUFFLED.name
-    ):
+def _reads_operands(problem: Problem) -> bool:
+    x, matrices = problem.x, problem.stack.matrices if problem.stack else 1
+    shuffled = problem.w_scales.addressing.layout == SHUFFLED.name  # then padded to the runs that two steps share
+    if x.multiplied_as is Format.FLOAT and (passes.terms(problem) > 1 or not shuffled):
         return False
     if x.quantize_to:  # a pass writes it densely, in a byte or half of one for each element
-        x_fits = problem.ungathered.m * k // (2 if x.quantize_to is Format.MXFP4 else 1) + DATA_RUN < OFFSET_LIMIT
+        fits = problem.ungathered.m * problem.k // (2 if x.quantize_to is Format.MXFP4 else 1) + DATA_RUN < OFFSET_LIMIT
     else:
-        x_fits = _copies_straight_to_lds(x.values, DATA_RUN)
-        x_fits &= x.scales is None or _copies_straight_to_lds(x.scales, SCALE_RUN)
-    matrices = problem.stack.matrices if problem.stack else 1
+        fits = _in_runs(x.values, DATA_RUN) and (x.scales is None or _in_runs(x.scales, SCALE_RUN))
+    return fits and _in_runs(problem.w, DATA_RUN, matrices) and _in_runs(problem.w_scales, SCALE_RUN, matrices)
+
+
+def _reaches_results(config: Config, problem: Problem) -> bool:
+    """By 32-bit offsets: y from a tile's corner, and a row of the bias from its start."""
+    y, bias = problem.epilogue.y, problem.epilogue.bias
+    tile = config.block_m * y.addressing.row_stride + config.block_n * y.addressing.column_stride
+    row_bytes = problem.n * bias.addressing.column_stride * bias.dtype.itemsize if bias else 0
+    return max(tile * y.dtype.itemsize, row_bytes) < OFFSET_LIMIT
+
+
+def takes(config: Config, problem: Problem) -> bool:
+    k, span = problem.k, passes.span_of(problem, config.splits, config.block_k)
+    listed = _tile(config) in TILES.get(source_of(config, problem), ())
     return (
-        x_fits
-        and _copies_straight_to_lds(problem.w, DATA_RUN, matrices)
-        and _copies_straight_to_lds(problem.w_scales, SCALE_RUN, matrices)
+        (sweep(config, problem) > 1 or (listed and cdiv(min(span, k), config.block_k) >= LEAST_STEPS))
+        and (config.warps, config.stages, config.mfma) == (WAVES, 2, 16)
+        and (span >= k or k % span == 0)  # splits must be of one length
+        and _reads_operands(problem)
+        and _reaches_results(config, problem)
     )
 
 

@@ -20,12 +20,16 @@ def _gather_by_xcd(program: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _split(LOOP: tl.constexpr) -> tl.tensor:
+    return tl.program_id(1) if LOOP.k > LOOP.span else tl.cast(0, tl.int32)
+
+
+@triton.jit
 def place(
     m: tl.tensor, stack: tl.tuple, LOOP: tl.constexpr, ROW_TILES: tl.constexpr, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row of tiles, column of tiles or of sweeps, and split."""
-    COLUMN_TILES: tl.constexpr = (LOOP.n - 1) // (LOOP.block_n * LOOP.sweep) + 1
-    SPLITS: tl.constexpr = (LOOP.k + LOOP.span - 1) // LOOP.span
+    """This program's row of tiles, column of tiles and split."""
+    COLUMN_TILES: tl.constexpr = (LOOP.n + LOOP.block_n - 1) // LOOP.block_n
     height = ROW_TILES if ROW_TILES else row_tiles(m, stack, LOOP.block_m)
     tile = tl.program_id(0)
     tl.assume(tile >= 0)
@@ -34,11 +38,20 @@ def place(
         tile = _gather_by_xcd(tile, height * COLUMN_TILES)
     if ROW_TILES:
         tile_m, tile_n = tile % ROW_TILES, tile // ROW_TILES
-    elif LOOP.sweep > 1:
-        # A division by a variable can leave the column in a vector register, and then each load is a loop over lanes.
-        tile_m, tile_n = tile // COLUMN_TILES, tile % COLUMN_TILES
     else:
         tile_m, tile_n = banded_tile(tile, height, COLUMN_TILES, GROUP)
     tl.assume(tile_m >= 0)
     tl.assume(tile_n >= 0)
-    return tile_m, tile_n, tl.program_id(1) if SPLITS > 1 else tl.cast(0, tl.int32)
+    return tile_m, tile_n, _split(LOOP)
+
+
+@triton.jit
+def place_in_whole_bands(LOOP: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `place`, in a grid whose height is padded to a multiple of GROUP. A column is then one of sweeps.
+
+    Dividing by a variable can leave the column in a vector register, and then each buffer's address takes a loop.
+    """
+    BAND: tl.constexpr = GROUP * ((LOOP.n - 1) // (LOOP.block_n * LOOP.sweep) + 1)
+    tile = tl.program_id(0)
+    tl.assume(tile >= 0)
+    return tile // BAND * GROUP + tile % GROUP, tile % BAND // GROUP, _split(LOOP)

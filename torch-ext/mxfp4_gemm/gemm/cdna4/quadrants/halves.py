@@ -36,6 +36,7 @@ class Side(Shared):
     format: str
     data: gl.constexpr  # an image
     scales: gl.constexpr  # an image, or None where no block has a scale of its own
+    loose_scales: bool  # the matrix instruction's are read by the byte
     stream: bool
     # The instructions that each wave takes for a step:
     copies: int
@@ -70,14 +71,16 @@ def _side(
     scales = layouts.scale_image(rows, scales_layout, gate_run) if scales_layout else None
     lanes = layouts.LANES * (layouts.WAVES // row_waves if index else row_waves)  # that its rows are dealt to
     reads = data.runs // lanes
-    if scales:  # a lane reads shuffled scales by the word, and plain ones by the byte
-        reads += rows * scales.columns // lanes // (scales.run if scales_layout == "shuffled" and not gate_run else 1)
+    by_word = scales_layout == "shuffled" and not gate_run
+    if scales:
+        reads += rows * scales.columns // lanes // (scales.run if by_word else 1)
     return Side(
         **vars(shared),
         index=index,
         format=format,
         data=gl.constexpr(data),
         scales=gl.constexpr(scales),
+        loose_scales=bool(scales) and not (by_word or shared.floats),
         stream=stream,
         copies=sum(image.copied_runs for image in (data, scales) if image) // (layouts.LANES * layouts.WAVES),
         reads=reads,
@@ -237,7 +240,7 @@ def _decoded(words: gl.tensor, scales: gl.tensor, step: gl.tensor, SIDE: gl.cons
     )
     values = gl.join(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).to(gl.bfloat16, bitcast=True)
     values = values.reshape(ROWS, SIDE.blocks * _BLOCK).permute(1, 0)
-    return gl.convert_layout(values, layouts.operand(1, SIDE.split, True), assert_trivial=True), excess
+    return gl.convert_layout(values, layouts.operand(1, SIDE.split, True), assert_trivial=True), library.opaque(excess)
 
 
 @gluon.jit
@@ -270,10 +273,16 @@ def read(half: Half, slot: gl.tensor, step: gl.tensor, SIDE: gl.constexpr) -> tu
 
 
 @gluon.jit
+def carried(operand: gl.tuple, SIDE: gl.constexpr) -> gl.tuple:
+    """For the next step. LLVM would pack loose scales together with the data's bytes, and so shift all of those."""
+    return (operand[0], library.opaque(operand[1].to(gl.uint32))) if SIDE.loose_scales else operand
+
+
+@gluon.jit
 def add(total: gl.tensor, x: gl.tuple, w: gl.tuple, X: gl.constexpr) -> gl.tensor:
     """The product of two operands."""
     FORMAT: gl.constexpr = X.format
     if X.floats:
         return cdna4.mfma(x[0], w[0], total)
     else:
-        return cdna4.mfma_scaled(x[0], x[1], FORMAT, w[0], w[1], "e2m1", total)
+        return cdna4.mfma_scaled(x[0], x[1].to(gl.uint8), FORMAT, w[0], w[1].to(gl.uint8), "e2m1", total)

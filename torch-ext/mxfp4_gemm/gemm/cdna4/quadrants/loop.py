@@ -26,6 +26,7 @@ from . import halves, layouts, library, order
 from .ring import SLOTS
 
 LEAST_STEPS = SLOTS.value
+_FEWEST_ROLLED_STEPS = gl.constexpr(8)
 _PAIRS_IN_FLIGHT = gl.constexpr(2)  # of halves, still on their way to LDS once a wait is over
 
 
@@ -114,6 +115,7 @@ def _step(
     if W.decodes:
         excess = gl.maximum(excess, gl.maximum(left[1], right[1]))
     library.order(order.of_quadrant(LOWER, TOP, W))
+    top, left = halves.carried(top, TOP), halves.carried(left, W)
     return Registers(sums=(top_left, bottom_left, top_right, bottom_right), top=top, left=left, excess=excess)
 
 
@@ -175,16 +177,19 @@ def multiply(
     upper = gl.zeros((TOP_ROWS, WIDTH), gl.float32, layouts.sums(W.split, W.floats))
     lower = gl.zeros((BOTTOM_ROWS, WIDTH), gl.float32, layouts.sums(W.split, W.floats))
     top, left = halves.read(tile.top, 0, first, TOP), halves.read(tile.left, 0, first, W)
+    top, left = halves.carried(top, TOP), halves.carried(left, W)
     excess = left[1] if LOOP.weight_only else gl.to_tensor(0)
     registers = Registers(sums=(upper, lower, upper, lower), top=top, left=left, excess=excess)
     # With two steps to a trip the slots are constants, which removes most of the address arithmetic. The largest tile
-    # has no registers to spare for that, and twice the matrix instructions to hide it behind.
-    TRIP: gl.constexpr = 1 if TOP_ROWS == WIDTH else SLOTS
-    if STEPS % TRIP:
-        registers = _step(registers, tile, 0, gl.to_tensor(0), split, TOP, BOTTOM, W, LOOP)
-    for start in range(STEPS % TRIP, STEPS, TRIP):
+    # and weight-only have twice the matrix instructions to hide it behind. An odd step left over would spill.
+    TRIP: gl.constexpr = 1 if TOP_ROWS == WIDTH or LOOP.weight_only or STEPS % SLOTS else SLOTS
+    steps = STEPS
+    if STEPS < _FEWEST_ROLLED_STEPS:  # the count is hidden, as LLVM would unroll the loop and then spill
+        steps = gl.inline_asm_elementwise("", "=s,0", [gl.to_tensor(STEPS)], gl.int32, is_pure=True, pack=1)
+        gl.assume(steps > 0)
+    for start in range(0, steps, TRIP):
         for turn in gl.static_range(TRIP):
-            slot = (start if TRIP == 1 else STEPS % TRIP + turn) & 1
+            slot = start & 1 if TRIP == 1 else turn
             registers = _step(registers, tile, slot, start + turn, split, TOP, BOTTOM, W, LOOP)
     async_copy.wait_group(0)
     return registers

@@ -17,12 +17,13 @@ from . import library
 _BY_HINT = {"schedule_hint": "memory-bound-attention"}
 _BY_ATTRIBUTE = {"llvm_fn_attrs": "amdgpu-sched-strategy=iterative-minreg"}
 _FIRST_READ, _LATEST_FIRST_COPY = 1, 6  # turns. Address arithmetic comes before them
+_FIRST_CAST = 3  # the sums of the strip before are ready by then
 # Of the turns:
 _READING_SHARE = 5 / 8  # the rest are for the last read to arrive
 _FIRST_COPY_SHARE = 3 / 8
 _EARLY_READING_SHARE, _FIRST_DECODE_SHARE = 1 / 16, 1 / 4  # where what is read is also decoded
-# A wave's instructions for half a tile of a sweep:
-_ROWS_PER_STORE, _BIAS_LOADS, _BIAS_ARITHMETIC = 8, 2, 8
+# A wave's instructions in a sweep:
+_ROWS_PER_STORE, _BIAS_LOADS = 8, 2
 
 
 def _scheduler() -> dict[str, str]:
@@ -54,6 +55,12 @@ def await_loads() -> None:
     library.order("fence await_loads")
 
 
+@gluon.jit
+def end_program() -> None:
+    """For the end of a branch. LLVM would chain it to the next one, whose inputs would then hold registers in it."""
+    library.order("end")
+
+
 @gluon.constexpr_function
 def _spread(products: int, *work: tuple[str, int, float, float]) -> str:
     """A turn for each matrix instruction. Other work has its kind, its count, and the turns that it spans."""
@@ -77,14 +84,17 @@ def of_quadrant(products: int, read: Any, copied: Any) -> str:
 
 
 @gluon.constexpr_function
-def of_half(strips: int, steps: int, unit: int, x: Any, w: Any) -> str:
-    """Of a sweep, with `unit` matrix instructions a strip and step. Loads come first, so none waits for a store."""
-    products, stores = strips * steps * unit, strips * x.data.value.rows // _ROWS_PER_STORE
-    first_sums = min(steps * unit, products / 2)
-    return "arithmetic " * (0 if w.decodes else _BIAS_ARITHMETIC + steps) + _spread(
-        products,
-        ("load", steps * w.reads + _BIAS_LOADS, 0, first_sums),
-        ("arithmetic", steps * w.decodes + _BIAS_ARITHMETIC if w.decodes else 0, 0, products),
-        ("arithmetic", 2 * stores, first_sums, products),
-        ("store", stores, first_sums + 1, products),
-    )
+def of_strip(strip: int, strips: int, steps: int, unit: int, x: Any, w: Any) -> str:
+    """Of a sweep, with `unit` matrix instructions a step. Loads come first, and the strip before is stored meanwhile.
+
+    Weight-only's decode takes the time of all the strips, so they have one order together.
+    """
+    products, loads = steps * unit, "load " * (steps * w.reads + _BIAS_LOADS)
+    if w.decodes:
+        together = _spread(strips * products, ("arithmetic", steps * w.decodes, 0, strips * products))
+        return loads + together if strip == strips - 1 else ""
+    if strip == 0:
+        return loads + "fence"
+    stores = x.data.value.rows // _ROWS_PER_STORE
+    casts = "arithmetic", 2 * stores, _FIRST_CAST, products
+    return _spread(products, casts, ("store", stores, _FIRST_CAST + 1, products))

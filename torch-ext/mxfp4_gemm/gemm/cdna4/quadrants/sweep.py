@@ -24,7 +24,7 @@ def _blocks_of(step: int, k: int, block_k: int) -> int:
 
 @gluon.jit
 def _load_steps(half: halves.Half, offsets: gl.tuple, SIDE: gl.constexpr, LOOP: gl.constexpr) -> gl.tuple:
-    steps = ()
+    steps: gl.tuple = ()
     for step in gl.static_range(LOOP.span // LOOP.block_k):
         data, scales = halves.load(half, step, offsets, SIDE, _blocks_of(step, LOOP.k, LOOP.block_k))
         steps += ((halves.arranged(data, SIDE), scales),)
@@ -33,7 +33,7 @@ def _load_steps(half: halves.Half, offsets: gl.tuple, SIDE: gl.constexpr, LOOP: 
 
 @gluon.jit
 def _operands(loaded: gl.tuple, SIDE: gl.constexpr, LOOP: gl.constexpr) -> gl.tuple:
-    steps = ()
+    steps: gl.tuple = ()
     for step in gl.static_range(len(loaded)):
         steps += (
             halves.as_operand(
@@ -58,7 +58,7 @@ def _load_half(
     SCALES: gl.constexpr = LOOP.w_scales
     columns = gl.arange(0, W.data.rows, gl.SliceLayout(0, layouts.sums(W.split, W.floats)))
     if EPILOGUE.bias_columns:
-        bias = cdna4.buffer_load(output.bias.pointer + matrix * output.bias_stride + column, columns)
+        bias = cdna4.buffer_load(output.bias.pointer + matrix.to(gl.int64) * output.bias_stride + column, columns)
     else:
         bias = gl.zeros_like(columns)
     return _load_steps(weights, (data_offsets(column, 0, DATA), scale_offsets(column, 0, SCALES)), W, LOOP), bias
@@ -71,7 +71,7 @@ def _ready(loaded: gl.tuple, excess: gl.tensor, W: gl.constexpr, LOOP: gl.conste
     if W.decodes:
         for step in gl.static_range(len(weights)):
             excess = gl.maximum(excess, weights[step][1])
-    return (weights, loaded[1].to(gl.float32)), excess
+    return (weights, library.opaque(loaded[1].to(gl.float32))), excess
 
 
 @gluon.jit
@@ -92,8 +92,8 @@ def _multiply(
         total = bias[None, :].broadcast_to(X.data.rows, W.data.rows)
         for step in gl.static_range(len(weights)):
             total = halves.add(total, strips[strip][step], weights[step], X)
+        library.order(order.of_strip(strip, len(strips), len(weights), halves.products(X, W), X, W))
         finish(total, corner, strip * X.data.rows, output, EPILOGUE, N, nothing)
-    library.order(order.of_half(len(strips), len(weights), halves.products(X, W), X, W))
 
 
 @gluon.jit
@@ -104,7 +104,6 @@ def sweep(
     w_scales: gl.tensor,
     row: gl.tensor,
     m: gl.tensor,
-    first: gl.tensor,
     corner: Corner,
     output: gl.tuple,
     ROWS: gl.constexpr,
@@ -112,16 +111,18 @@ def sweep(
     EPILOGUE: gl.constexpr,
     LOOP: gl.constexpr,
 ) -> gl.tensor:
-    """From column `first` on, of whole tiles. Returns weight-only's largest excess."""
+    """Whole tiles from the corner's column on. Returns weight-only's largest excess."""
     WIDTH: gl.constexpr = LOOP.block_n // 2
     SHARED: gl.constexpr = halves.shared(STRIP, LOOP.block_k, LOOP.weight_only, True)
     X_SCALES: gl.constexpr = None if LOOP.x_scales is None else LOOP.x_scales.layout
     X: gl.constexpr = halves.x_side(STRIP, x.pointer.dtype.element_ty == gl.float8e4nv, X_SCALES, SHARED)
     W: gl.constexpr = halves.weights_side(WIDTH, LOOP.w.layout, LOOP.w_scales.layout, 0, False, SHARED)
     LEAD: gl.constexpr = 2 * WIDTH if W.decodes else WIDTH  # of the loads over the products
-    matrix, weights, strips = corner.matrix, halves.open_weights(w, w_scales, 0, W, LOOP), ()
+    first, matrix = corner.column, corner.matrix
+    weights = halves.open_weights(w, w_scales, 0, W, LOOP)
     ready = _load_half(weights, first, matrix, output, W, EPILOGUE, LOOP)
     loaded = _load_half(weights, first + (LEAD - WIDTH), matrix, output, W, EPILOGUE, LOOP)
+    strips: gl.tuple = ()
     for strip in gl.static_range(ROWS // STRIP):
         rows = halves.open_x(x, x_scales, None, row + strip * STRIP, m, X, LOOP)
         strips += (_operands(_load_steps(rows, (0, 0), X, LOOP), X, LOOP),)
