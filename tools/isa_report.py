@@ -4,12 +4,14 @@ python tools/isa_report.py                       gfx950, on the six shapes of GP
 python tools/isa_report.py --large               and (4096, 8192, 8192)
 python tools/isa_report.py --arch gfx942         MI300, at (16, 8192, 8192)
 python tools/isa_report.py 128,4096,4096 --json  shapes of your own, as M,N,K
+python tools/isa_report.py --experts --aiter DIR  layers of experts, beside the Triton kernels of that checkout
 
 On gfx950 the call is `gemm_a16wfp4_preshuffle`, which is W4A4. On gfx942 it is `matmul`, with each product.
 """
 
 import argparse
 import importlib
+import itertools
 import json
 import math
 import statistics
@@ -20,14 +22,16 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "torch-ext"), str(ROOT / "tests"), str(ROOT / "tests" / "backends")]
+sys.path[:0] = [str(ROOT / folder) for folder in ("torch-ext", "benchmarks", "tests", "tests/backends")]
 # The interpreter is test code, without types.
 device: Any = importlib.import_module("gfx950.device")
 
+import expert_counts  # noqa: E402
 import mxfp4_gemm  # noqa: E402
 import offline  # noqa: E402
 from mxfp4_gemm.formats.mxfp4 import BLOCK, UNIT_SCALE  # noqa: E402
 from mxfp4_gemm.formats.sizes import cdiv, round_up  # noqa: E402
+from real_layers import QUANTIZE_INPUT  # noqa: E402
 
 Shape = tuple[int, ...]
 # aiter e4048607 with its own tables, on Triton 3.9: the lower count of its plain and its preshuffled kernel.
@@ -40,7 +44,6 @@ AITER: dict[Shape, int] = {
     (256, 3072, 1536): 5754,
 }
 LARGE = (4096, 8192, 8192)
-QUANTIZE_INPUT: dict[str, Any] = {"weight-only": False, "W4A8": "fp8", "W4A4": True}
 # What is reported of each chip.
 PRODUCTS = {"gfx950": ["W4A4"], "gfx942": list(QUANTIZE_INPUT)}
 SHAPES: dict[str, list[Shape]] = {"gfx950": list(AITER), "gfx942": [(16, 8192, 8192)]}
@@ -134,7 +137,14 @@ def main() -> None:
     parser.add_argument("--arch", choices=PRODUCTS, default="gfx950")
     parser.add_argument("--large", action="store_true", help=f"also report {LARGE}")
     parser.add_argument("--json", action="store_true", help="print only a list of objects, one per shape")
+    parser.add_argument("--experts", action="store_true", help=f"report {' and '.join(expert_counts.CASES)} instead")
+    parser.add_argument("--aiter", type=Path, metavar="DIR", help="a checkout of ROCm/aiter, for --experts")
     arguments = parser.parse_args()
+    if arguments.experts:
+        cases = itertools.product(expert_counts.CASES, expert_counts.TOKENS)
+        reports = [each for case in cases for each in expert_counts.measure(*case, arguments.aiter)]
+        print(json.dumps(reports, indent=1) if arguments.json else "\n".join(aligned(expert_counts.rows(reports))))
+        return
     arch, shapes = arguments.arch, (arguments.shapes or SHAPES[arguments.arch]) + [LARGE] * arguments.large
     reports = [measure(shape, arch, product) for shape in shapes for product in PRODUCTS[arch]]
     print(json.dumps(reports, indent=1) if arguments.json else table(reports))

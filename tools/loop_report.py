@@ -38,7 +38,8 @@ def matrix_instructions(lines: list[str]) -> int:
 
 def loops(assembly: str) -> list[list[str]]:
     """The innermost loops, as LLVM's comments name them, those with the most matrix instructions first."""
-    found, innermost = defaultdict(list), []
+    found: dict[str, list[str]] = defaultdict(list)
+    innermost = []
     for block in re.split(r"\n(?=\.LBB|; %bb)", assembly[: assembly.index(".Lfunc_end0:")]):
         if header := re.search(r"in Loop: Header=(\w+)", block) or re.match(r"\.L(\w+):", block):
             lines = (line.partition(";")[0].strip() for line in block.splitlines())
