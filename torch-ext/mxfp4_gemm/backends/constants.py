@@ -1,6 +1,5 @@
 """Passes a record to a kernel as one constant."""
 
-import functools
 from typing import Any, TypeVar
 
 import triton.language as tl
@@ -8,7 +7,6 @@ import triton.language as tl
 Record = TypeVar("Record")
 
 
-@functools.cache
 def for_kernels(record: type[Record]) -> type[Record]:
     """A NamedTuple's subclass: Triton 3.6 takes a field of a constant for a constant only if it is wrapped too.
 
