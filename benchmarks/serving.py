@@ -1,7 +1,7 @@
-"""Tokens a second from vLLM, stock and with the plugin, on eight layers of gpt-oss-20b's size with random weights.
+"""Tokens a second from vLLM, stock and with the plugin, and the time to load, for a whole model with random weights.
 
-It needs vLLM and the installed package: `pip install ".[vllm]"`. The engines start together, compiled and with CUDA
-graphs, and then take turns at each load.
+It needs vLLM and the installed package. The engines start together, compiled and with CUDA graphs, and then take turns
+at each load. Three of them fit an H100.
 """
 
 import argparse
@@ -17,64 +17,52 @@ from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 import report
+from serving_models import LEAST_AGREEMENT, MODELS, write_model
 
-ENGINES = {"Stock": "", "Plugin": "1", "Plugin, fp8": "fp8"}  # and each one's MXFP4_GEMM_VLLM
-LAYERS, VOCABULARY, ROUNDS = 8, 32768, 5
+
+class Engine(NamedTuple):
+    mode: str = ""  # MXFP4_GEMM_VLLM
+    moe_backend: str = "auto"
+
+
+ENGINES = {
+    "Stock": Engine(),
+    "Stock, Humming": Engine(moe_backend="humming"),
+    "Stock, unfused Triton": Engine(moe_backend="triton_unfused"),
+    "Plugin": Engine(mode="1"),
+    "Plugin, fp8": Engine(mode="fp8"),
+}
+_USUAL_ENGINES = "Stock", "Stock, Humming", "Plugin"
+ROUNDS, _PROMPT_VOCABULARY = 5, 32768
 # vLLM's defaults report usage, and look for the host's address.
 LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 LOOPBACK |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-_WEIGHT_SCALES = 119, 121  # bytes, which give the weights a standard deviation near 0.02
-# Of first tokens with stock's. Random weights leave many near ties: in plain torch, rounding the experts' inputs to FP8
-# changes over a third of them. A wrong kernel changes nearly all.
-_LEAST_AGREEMENT = {"Plugin": 0.8, "Plugin, fp8": 0.5}
+_CACHES = "TRITON_CACHE_DIR", "HUMMING_CACHE_DIR"
 
 
 class Load(NamedTuple):
     label: str
-    batch: int
-    prompt: int
-    new: int  # tokens for each prompt
+    requests: list[tuple[int, int]]  # each one's tokens: those of its prompt, and the new ones
+    counts_prompts: bool = False
 
     @property
     def tokens(self) -> int:
-        """That count for the rate: the new ones, or for prefill the prompts'."""
-        return self.batch * (self.prompt if self.new == 1 else self.new)
+        """That count for the rate."""
+        return sum(prompt if self.counts_prompts else new for prompt, new in self.requests)
 
 
 LOADS = (
-    *(Load(label=f"Decoding, batch {batch}", batch=batch, prompt=8, new=128) for batch in (1, 32, 256)),
-    Load(label="Prefill, 8 × 2,048", batch=8, prompt=2048, new=1),
+    *(Load(label=f"Decoding, batch {batch}", requests=[(8, 128)] * batch) for batch in (1, 8, 64, 256)),
+    Load(label="Prefill, 8 × 2,048", requests=[(2048, 1)] * 8, counts_prompts=True),
+    # Prompts of 16 to 1,024 tokens and answers of 4 to 256, both out of order.
+    Load(label="Chat, mixed", requests=[(16 * (1 + 27 * n % 64), 4 * (1 + 11 * n % 64)) for n in range(64)]),
 )
-CHECK = Load(label="Check", batch=256, prompt=8, new=1)
-
-
-def write_model(folder: Path) -> None:
-    """In gpt-oss's published format. The embedding is large enough for each token to take its own route."""
-    from safetensors.torch import save_file
-    from transformers import GptOssConfig, GptOssForCausalLM
-
-    config = GptOssConfig(num_hidden_layers=LAYERS, num_local_experts=32, vocab_size=VOCABULARY, dtype=torch.bfloat16)
-    with torch.device("meta"):
-        shapes = {key: value.shape for key, value in GptOssForCausalLM(config).state_dict().items()}
-    torch.manual_seed(0)
-    state = {}
-    with torch.device("cuda"):
-        for key, shape in shapes.items():
-            if key.endswith("_proj"):
-                blocks = shape[0], shape[2], shape[1] // 32
-                state[f"{key}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8).cpu()
-                state[f"{key}_scales"] = torch.randint(*_WEIGHT_SCALES, blocks, dtype=torch.uint8).cpu()
-            else:
-                values = torch.ones(shape) if "norm" in key else torch.randn(shape) * (1 if "embed" in key else 0.01)
-                state[key] = values.bfloat16().cpu()
-    config.architectures, config.quantization_config = ["GptOssForCausalLM"], {"quant_method": "mxfp4"}
-    config.save_pretrained(folder)
-    save_file(state, folder / "model.safetensors")
-    torch.cuda.empty_cache()
+CHECK = Load(label="Check", requests=[(8, 1)] * 256)
 
 
 def covered(spans: Iterable[tuple[int, int]]) -> int:
@@ -94,26 +82,55 @@ def gpu_seconds(call: Callable[[], object]) -> float:
     return covered((event.start_ns(), event.end_ns()) for event in events) / 1e9
 
 
-def serve(folder: str, mode: str, options: dict[str, Any], pipe: Connection) -> None:
-    """One engine's process. It answers a load and a seed with the seconds, and each prompt's first new token.
+def _start(folder: str, engine: Engine, options: dict[str, Any]) -> Any:
+    from vllm import LLM
+
+    usual = dict(max_model_len=4096, max_num_seqs=256, max_num_batched_tokens=16384, kv_cache_memory_bytes=4 << 30)
+    usual |= dict(skip_tokenizer_init=True, enable_prefix_caching=False)
+    return LLM(folder, gpu_memory_utilization=0.1, moe_backend=engine.moe_backend, **usual | options)
+
+
+def _backends(model: Any, engine: Engine) -> str:
+    """What computes the experts."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    methods = [each.quant_method for each in model.modules() if isinstance(each, RoutedExperts)]
+    if any(type(method).__module__.startswith("mxfp4_vllm") for method in methods) != bool(engine.mode):
+        raise SystemExit("The plugin did not take the layers: pip install .")
+    return ", ".join({str(getattr(method, "mxfp4_backend", type(method).__module__)) for method in methods})
+
+
+def load(folder: str, engine: Engine, options: dict[str, Any], pipe: Connection) -> None:
+    """A process that answers with the seconds in which vLLM builds the model, reads its weights and prepares them."""
+    import vllm.entrypoints.llm  # noqa: F401
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    def timed(*arguments: Any, load_model: Any = BaseModelLoader.load_model, **named: Any) -> None:
+        start, model = time.perf_counter(), load_model(*arguments, **named)
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        _backends(model, engine)
+        pipe.send(seconds)
+        os._exit(0)
+
+    BaseModelLoader.load_model = timed
+    _start(folder, engine, options)
+
+
+def serve(folder: str, engine: Engine, options: dict[str, Any], pipe: Connection) -> None:
+    """A process that names its backend. It answers a load and a seed with the seconds, and each first new token.
 
     If it is asked to profile, it answers with the GPU's seconds alone.
     """
-    os.environ.update(LOOPBACK, MXFP4_GEMM_VLLM=mode)
-    from vllm import LLM, SamplingParams
+    from vllm import SamplingParams
 
-    sizes = dict(max_model_len=4096, max_num_seqs=256, max_num_batched_tokens=16384, kv_cache_memory_bytes=4 << 30)
-    engine = LLM(
-        folder, skip_tokenizer_init=True, enable_prefix_caching=False, gpu_memory_utilization=0.2, **sizes | options
-    )
-    (methods,) = engine.apply_model(lambda model: [getattr(each, "quant_method", None) for each in model.modules()])
-    if any(type(method).__module__.startswith("mxfp4_vllm") for method in methods) != bool(mode):
-        raise SystemExit('The plugin did not take the layers: pip install ".[vllm]"')
-    for load, seed, profiles in iter(pipe.recv, None):
-        tokens = torch.randint(VOCABULARY, (load.batch, load.prompt), generator=torch.Generator().manual_seed(seed))
-        choices = SamplingParams(temperature=0, max_tokens=load.new, ignore_eos=True, detokenize=False)
-        prompts = [{"prompt_token_ids": row} for row in tokens.tolist()]
-        generate = functools.partial(engine.generate, prompts, choices, use_tqdm=False)
+    llm = _start(folder, engine, options)
+    pipe.send(*llm.apply_model(functools.partial(_backends, engine=engine)))
+    for (_, requests, _), seed, profiles in iter(pipe.recv, None):
+        torch.manual_seed(seed)
+        prompts = [{"prompt_token_ids": torch.randint(_PROMPT_VOCABULARY, (n,)).tolist()} for n, _ in requests]
+        choices = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True, detokenize=False) for _, n in requests]
+        generate = functools.partial(llm.generate, prompts, choices, use_tqdm=False)
         if profiles:
             pipe.send(gpu_seconds(generate))
         else:
@@ -121,69 +138,108 @@ def serve(folder: str, mode: str, options: dict[str, Any], pipe: Connection) -> 
             pipe.send((time.perf_counter() - start, [result.outputs[0].token_ids[0] for result in results]))
 
 
-def measure(pipes: dict[str, Connection]) -> dict[str, Any]:
+def _spawn(program: Any, folder: Path, name: str, options: dict[str, Any], **variables: str) -> Connection:
+    context, engine = multiprocessing.get_context("spawn"), ENGINES[name]
+    ours, theirs = context.Pipe()
+    with theirs, mock.patch.dict(os.environ, LOOPBACK | variables, MXFP4_GEMM_VLLM=engine.mode):
+        context.Process(target=program, args=(str(folder), engine, options, theirs), daemon=True).start()
+    return ours
+
+
+def measure_loading(folder: Path, names: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """One engine at a time, first with an empty cache of kernels. The files are in the system's cache both times."""
+    seconds: dict[str, dict[str, float]] = {"Cold cache": {}, "Warm cache": {}}
+    for name in names:
+        with tempfile.TemporaryDirectory() as cache:
+            for label, row in seconds.items():
+                row[name] = round(_spawn(load, folder, name, options, **dict.fromkeys(_CACHES, cache)).recv(), 1)
+                print(f"{name}, {label.lower()}: loaded in {row[name]} s", flush=True)
+    return {"seconds_to_load": seconds}
+
+
+def measure_rates(folder: Path, names: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    pipes = {name: _spawn(serve, folder, name, options) for name in names}
+    backends = {name: pipe.recv() for name, pipe in pipes.items()}
     for pipe in pipes.values():
         pipe.send((CHECK, 0, False))
     first = {name: torch.tensor(pipe.recv()[1]) for name, pipe in pipes.items()}
-    agreement = {name: round(float((tokens == first["Stock"]).float().mean()), 3) for name, tokens in first.items()}
-    if any(agreement[name] < least for name, least in _LEAST_AGREEMENT.items()):
-        raise SystemExit(f"Too few first tokens are stock's: {agreement}")
+    agreement = {name: round(float((tokens == first[names[0]]).float().mean()), 3) for name, tokens in first.items()}
+    if min(agreement.values()) < LEAST_AGREEMENT[folder.name]:
+        raise SystemExit(f"Too few first tokens agree: {agreement}")
     rates = {}
-    for load in LOADS:
+    for each in LOADS:
         seconds: dict[str, list[float]] = {name: [] for name in pipes}
         for seed in range(1 + ROUNDS):  # the first round is not counted
             for name, pipe in pipes.items():
-                pipe.send((load, seed, False))
+                pipe.send((each, seed, False))
                 seconds[name].append(pipe.recv()[0])
-        rates[load.label] = {name: round(load.tokens / statistics.median(times[1:])) for name, times in seconds.items()}
-    on_gpu: dict[str, dict[str, int]] = {load.label: {} for load in LOADS}
-    for load in LOADS:  # last, because the profiler may leave a process slower
+        rates[each.label] = {name: round(each.tokens / statistics.median(times[1:])) for name, times in seconds.items()}
+        print(each.label, rates[each.label], flush=True)
+    on_gpu: dict[str, dict[str, int]] = {each.label: {} for each in LOADS}
+    for each in LOADS:  # last, because the profiler may leave a process slower
         for name, pipe in pipes.items():
-            pipe.send((load, ROUNDS, True))
-            on_gpu[load.label][name] = round(load.tokens / pipe.recv())
-    return {"tokens_a_second": rates, "tokens_a_gpu_second": on_gpu, "first_tokens_as_stock": agreement}
+            pipe.send((each, ROUNDS, True))
+            on_gpu[each.label][name] = round(each.tokens / pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(None)
+    return {
+        "backends": backends,
+        "tokens_a_second": rates,
+        "tokens_a_gpu_second": on_gpu,
+        "first_tokens_as_stock": agreement,
+    }
 
 
-def _table(title: str, rates: dict[str, dict[str, int]]) -> str:
-    stock, *others = ENGINES
+def _rates_table(title: str, rates: dict[str, dict[str, int]]) -> str:
+    """A ratio is to the best of the stock engines at that load."""
+    names = list(next(iter(rates.values())))
+    best = {label: max(rate[name] for name in names if not ENGINES[name].mode) for label, rate in rates.items()}
     rows = [
-        [label, f"{rate[stock]:,}", *(f"{rate[name]:,} ({rate[name] / rate[stock]:.2f}×)" for name in others)]
+        [label, *(f"{n:,} ({n / best[label]:.2f}×)" if ENGINES[name].mode else f"{n:,}" for name, n in rate.items())]
         for label, rate in rates.items()
     ]
-    means = (statistics.geometric_mean(rate[name] / rate[stock] for rate in rates.values()) for name in others)
-    rows.append(["Geometric mean", "", *(f"{mean:.2f}×" for mean in means)])
-    return report.markdown([title, *ENGINES], rows)
+    means = {name: statistics.geometric_mean(rates[label][name] / best[label] for label in rates) for name in names}
+    rows.append(["Geometric mean", *(f"{mean:.2f}×" if ENGINES[name].mode else "" for name, mean in means.items())])
+    return report.markdown([title, *names], rows)
 
 
 def tables(results: dict[str, Any]) -> list[str]:
-    return [
-        _table("Tokens a second", results["tokens_a_second"]),
-        _table("Tokens a second of the GPU's work", results["tokens_a_gpu_second"]),
-    ]
+    titles = {"tokens_a_second": "Tokens a second", "tokens_a_gpu_second": "Tokens a second of the GPU's work"}
+    found = [_rates_table(title, results[key]) for key, title in titles.items() if key in results]
+    if seconds := results.get("seconds_to_load"):
+        rows = [[label, *map(str, row.values())] for label, row in seconds.items()]
+        found.append(report.markdown(["Seconds to load", *seconds["Cold cache"]], rows))
+    return found
 
 
 def main() -> None:
+    measures = {"loading": measure_loading, "rates": measure_rates}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="gpt-oss-20b")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(_USUAL_ENGINES), metavar="NAME")
+    parser.add_argument("--only", choices=measures, help="its figures join those that the JSON has")
+    parser.add_argument("--checkpoints", type=Path, help="a folder that keeps the models for later runs")
     parser.add_argument("--options", type=json.loads, default={}, help="more arguments for each vllm.LLM, as JSON")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results", help="a folder for the JSON")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU")
-    results = {"gpu": torch.cuda.get_device_name(), "options": arguments.options}
+    if arguments.only != "loading" and ENGINES[arguments.engines[0]].mode:
+        parser.error("the first engine must be a stock one, which the others are checked against")
+    gpu = torch.cuda.get_device_name()
+    path = arguments.output / f"{gpu.lower().replace(' ', '-')}-serving-{arguments.model}.json"
+    results = json.loads(path.read_text(encoding="utf-8")) if arguments.only and path.exists() else {}
+    results |= {"gpu": gpu, "model": arguments.model, "options": arguments.options}
     results |= {name: metadata.version(name) for name in ("vllm", "torch")}
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder))
-        for name, mode in ENGINES.items():
-            pipes[name], theirs = context.Pipe()
-            context.Process(target=serve, args=(folder, mode, arguments.options, theirs), daemon=True).start()
-            theirs.close()
-        results |= measure(pipes)
-        for pipe in pipes.values():
-            pipe.send(None)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    path = arguments.output / f"{results['gpu'].lower().replace(' ', '-')}-serving.json"
-    path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(arguments.checkpoints or scratch, arguments.model)
+        if not (folder / "config.json").exists():
+            write_model(MODELS[arguments.model], folder, "cuda")
+            torch.cuda.empty_cache()
+        for name in [arguments.only] if arguments.only else measures:
+            results |= measures[name](folder, arguments.engines, arguments.options)
+            path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
     print(*tables(results), sep="\n")
 
 

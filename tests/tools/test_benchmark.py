@@ -163,6 +163,16 @@ def test_kernels_that_overlap_count_once():
     assert serving.covered([(20, 30), (1, 10), (2, 5), (8, 12), (30, 31)]) == 22
 
 
+def test_serving_is_compared_with_the_better_stock_engine_at_each_load():
+    rates = {"A": {"Stock": 1, "Stock, Humming": 2, "Plugin": 8}, "B": {"Stock": 5, "Stock, Humming": 4, "Plugin": 5}}
+    (table,) = serving.tables({"tokens_a_second": rates})
+    assert table.splitlines()[2:] == [
+        "| A | 1 | 2 | 8 (4.00×) |",
+        "| B | 5 | 4 | 5 (1.00×) |",
+        "| Geometric mean |  |  | 2.00× |",
+    ]
+
+
 def test_the_performance_page_shows_the_committed_results():
     results, layers, costs, portable, served, trained = (
         json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
