@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
-import engine
+import in_vllm
 import torch
 import torch.nn.functional as F
 
@@ -58,7 +58,6 @@ def supply_kernels():
     from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a4_mxfp4
     from vllm.model_executor.layers.quantization.compressed_tensors.transform.module import HadamardTransform
     from vllm.model_executor.layers.quantization.utils import mxfp4_utils
-    from vllm.model_executor.models import registry
 
     def start(method, moe, *_, **__):
         FusedMoEMethodBase.__init__(method, moe)
@@ -70,6 +69,7 @@ def supply_kernels():
     for method in (
         UnquantizedFusedMoEMethod,
         mxfp4.GptOssMxfp4MoEMethod,
+        mxfp4.Mxfp4MoEMethod,  # from 0.36 it serves compressed-tensors too
         compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod,
         compressed_tensors_moe_w4a8_mxfp4.CompressedTensorsW4A8Mxfp4MoEMethod,
     ):
@@ -82,13 +82,13 @@ def supply_kernels():
         method.process_weights_after_loading = method.get_fused_moe_quant_config = lambda method, layer: None
     _custom_ops.hadacore_transform, HadamardTransform.cpu_linear = hadamard, staticmethod(F.linear)
     mxfp4_utils.dequant_mxfp4 = lambda data, scales, dtype: oracle.dequantize(data, scales).to(dtype)
-    registry._run_in_subprocess = lambda inspect: inspect()  # which only saves time
 
 
 def result(folder, prompts):
     job = dict(prompts=prompts, tokens=1, options=OPTIONS, reload=None, refused=(), lengths=(), max_tokens=64)
+    job |= dict(change=None, classes=False)
     try:
-        return {"logits": [each["logits"][0] for each in engine.run(job | {"model": folder})["first"]]}
+        return {"logits": [each["logits"][0] for each in in_vllm.run(job | {"model": folder})["first"]]}
     except Exception:
         return {"error": traceback.format_exc()}
 

@@ -13,9 +13,10 @@ import torch
 
 import mxfp4_gemm as mx
 import oracle
+from engine_kit import LOOPBACK, ON_GPU, PROGRAMS
 from model_kit import CHECKPOINTS, ROOT, library, stock, tiny
 from test_configs import built, tensors
-from test_vllm import CPU, HERE, LOOPBACK, ON_GPU, PLAIN, PYTHON
+from test_vllm import CPU, PLAIN, PYTHON
 
 integration = pytest.importorskip("mxfp4_transformers", exc_type=ImportError)
 TOKENS = torch.arange(3, 48, 5)[None]
@@ -140,9 +141,10 @@ def served(saved, tmp_path_factory):
     if not PYTHON or ON_GPU:
         pytest.skip("needs vLLM, and a machine without a GPU")
     prompts = [TOKENS[0, : length + 1].tolist() for length in range(TOKENS.shape[1])]
-    variables = {"MXFP4_GEMM_VLLM": "0", "PYTHONPATH": os.pathsep.join([str(HERE), str(ROOT / "tests")])}
+    variables = {"MXFP4_GEMM_VLLM": "0", "PYTHONPATH": os.pathsep.join([str(PROGRAMS), str(ROOT / "tests")])}
     variables["VLLM_CACHE_ROOT"] = str(tmp_path_factory.mktemp("cache"))
-    command = [PYTHON, HERE.parent / "stock_vllm.py", json.dumps(prompts), *(each.folder for each in saved.values())]
+    folders = [each.folder for each in saved.values()]
+    command = [PYTHON, PROGRAMS.parent / "stock_vllm.py", json.dumps(prompts), *folders]
     done = subprocess.run(command, env=os.environ | LOOPBACK | PLAIN | CPU | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-8000:]
     return {name: json.loads((each.folder / "vllm.json").read_text()) for name, each in saved.items()}

@@ -79,6 +79,8 @@ def test_an_installed_package_is_complete_and_runs_the_main_job(route, checkout,
     (metadata,) = installed.parent.glob("mxfp4_gemm-*.dist-info/METADATA")
     required = [line for line in metadata.read_text().splitlines() if line.startswith("Requires-Dist:")]
     assert [line for line in required if "extra ==" not in line] == ["Requires-Dist: torch>=2.11"]
+    # An engine pins its torch, so an extra that named one would replace the torch that is installed.
+    assert not [line for line in required if "extra ==" in line and re.search(r": (vllm|sglang|torch)", line)]
 
 
 @needs_module("transformers")

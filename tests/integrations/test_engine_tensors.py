@@ -1,4 +1,4 @@
-"""The plugin's check of a checkpoint's tensors, and its choice of layers. These tests need no vLLM."""
+"""The plugins' checks of a checkpoint's tensors, and its choice of layers. These tests need no engine."""
 
 import json
 
@@ -6,9 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import mxfp4_gemm as mx
+import oracle
 from model_kit import CHECKPOINTS
-from mxfp4_vllm.session import Engine, Session
-from mxfp4_vllm.tensors import TensorCheck
+from mxfp4_engines.layers import _blank
+from mxfp4_engines.session import Engine, Session
+from mxfp4_engines.spot_check import SpotCheck
+from mxfp4_engines.tensors import TensorCheck
+from mxfp4_vllm import PLUGIN
 
 DATA, SCALES = torch.zeros(4, 32, dtype=torch.uint8), torch.ones(4, 2, dtype=torch.uint8)
 ENDINGS = [
@@ -51,11 +56,57 @@ def test_a_rotation_needs_a_place_in_the_model(name, ending):
         list(TensorCheck(["model.layers.0.mlp.down_proj.weight"])(tensors.items()))
 
 
+@pytest.mark.parametrize("names", [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")])
+def test_the_spot_check_finds_an_experts_matrices_among_others(names):
+    def drawn():
+        return torch.randint(256, (64, 32), dtype=torch.uint8), torch.randint(256, (64, 2), dtype=torch.uint8)
+
+    owners = (
+        "mtp.layers.1.ffn.experts.2",
+        "layers.1.ffn.experts.2",
+        "layers.1.ffn.experts.12",
+        "layers.11.ffn.experts.2",
+    )
+    stored = {owner: dict(zip(names, iter(drawn, None), strict=False)) for owner in owners}
+    tensors = [
+        (f"{owner}.{name}.{ending}", tensor)
+        for owner, pairs in stored.items()
+        for name, pair in pairs.items()
+        for ending, tensor in zip(("weight", "scale"), pair, strict=True)
+    ]
+
+    def verdict(held, layer="model.layers.1.mlp.experts"):
+        check = SpotCheck.of(layer, expert=2)
+        assert len(list(check.watch(tensors))) == len(tensors)
+        return check.agrees(dict(zip(("gate", "up", "down"), held, strict=True)))
+
+    gate, up, down = stored[owners[1]].values()
+    assert verdict([gate, up, down]) and verdict([gate, up, (down[0][:, :16], down[1][:, :1])])
+    wrong = [up, gate, down], [gate, up, (down[0], down[1] + 1)], *(stored[owner].values() for owner in owners[2:])
+    assert [verdict(held) for held in wrong] == [False] * 4
+    assert verdict([gate, up, down], "model.layers.5.mlp.experts") is None
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950", "gfx942"])
+def test_the_zeros_that_compiling_starts_with_have_the_kernels_of_real_weights(arch):
+    offline = pytest.importorskip("offline", exc_type=ImportError)
+    pairs = _blank(96, 256), oracle.quantize(torch.randn(96, 256) / 50)
+    with offline.pretend(offline.target_named(arch), lambda *_: None):
+        blank, real = (mx.prepare_weight(*pair) for pair in pairs)
+    assert blank.parts()[2] == real.parts()[2]
+
+
 def test_other_arithmetic_stays_with_vllm_unless_a_product_is_chosen(caplog):
     config = json.loads((CHECKPOINTS / "llmcompressor-w4a8" / "config.json").read_text())["quantization_config"]
     config["config_groups"]["group_0"]["input_activations"]["type"] = "int"
     engine = Engine(
-        dtype=torch.bfloat16, max_tokens=8, batch_invariant=False, keeps_graphs=True, compile_factors={}, objection=None
+        plugin=PLUGIN,
+        dtype=torch.bfloat16,
+        max_tokens=8,
+        batch_invariant=False,
+        keeps_graphs=True,
+        compile_factors={},
+        objection=None,
     )
     session = Session(engine, None)
     assert [session.take(f"layers.{index}.up_proj", config, None) for index in range(3)] == [None] * 3

@@ -1,6 +1,7 @@
 """Plain torch for the CPU operations that vLLM's wheel, which is built for GPUs, lacks. It only decodes greedily."""
 
 import itertools
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +81,15 @@ def compute_slot_mapping_cpu(table, slots, requests, starts, positions, page_siz
 
 def gumbel_sample_cpu(logits, *_):
     return logits.argmax(-1)
+
+
+def supply_fp8():
+    import cases
+    from vllm.model_executor.layers.quantization import fp8
+
+    fp8.init_fp8_linear_kernel = lambda **_: SimpleNamespace(input_quant_key=lambda: None)
+    fp8.Fp8LinearMethod.process_weights_after_loading = lambda method, layer: None
+    fp8.Fp8LinearMethod.apply = cases.fp8_linear
 
 
 def install():
