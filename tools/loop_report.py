@@ -1,4 +1,4 @@
-"""How busy LLVM's model of gfx950 has the matrix unit, in each product's main loop. It needs no GPU.
+"""How busy LLVM's model of gfx950 or gfx942 has the matrix unit, in each product's main loop. It needs no GPU.
 
 python tools/loop_report.py                         at (4096, 8192, 8192)
 python tools/loop_report.py 8192,2880,2880 --json   shapes of your own, as M,N,K
@@ -21,6 +21,7 @@ import offline
 
 # isort: split
 from mxfp4_gemm.backends import cdna4
+from mxfp4_gemm.gemm.portable.kernel import portable_kernel
 
 ARCH = "gfx950"
 PRODUCTS = "W4A4", "W4A8", "weight-only"
@@ -88,16 +89,21 @@ def spills(assembly: str) -> int:
     return sum(map(int, re.findall(r"\.[sv]gpr_spill_count: +(\d+)", assembly)))
 
 
-def compile_main(shape: isa_report.Shape, product: str, general: bool = False) -> Any:
+def loop_of(step: Any) -> Any:
+    """A main launch's sizes and tile, on either chip. None for a pass."""
+    return step.arguments["SPEC"] if step.kernel is portable_kernel else step.arguments.get("LOOP")
+
+
+def compile_main(shape: isa_report.Shape, product: str, general: bool = False, arch: str = ARCH) -> Any:
     """`matmul`'s main kernel. With `general`, the one that it takes for operands that the quadrant loop can't."""
     with mock.patch.object(cdna4.quadrants, "takes", return_value=False) if general else contextlib.nullcontext():
-        launches = offline.compile_call(offline.target_named(ARCH), lambda: isa_report.call_matmul(shape, product))
-    (kernel,) = (compiled for step, compiled in launches if "LOOP" in step.arguments)
+        launches = offline.compile_call(offline.target_named(arch), lambda: isa_report.call_matmul(shape, product))
+    (kernel,) = (compiled for step, compiled in launches if loop_of(step))
     return kernel
 
 
-def measure(shape: isa_report.Shape, product: str, general: bool = False) -> dict[str, Any]:
-    kernel = compile_main(shape, product, general)
+def measure(shape: isa_report.Shape, product: str, general: bool = False, arch: str = ARCH) -> dict[str, Any]:
+    kernel = compile_main(shape, product, general, arch)
     assembly = kernel.asm["amdgcn"]
     loop, counts = main_loop(assembly), dict(re.findall(r"\.(\w+)_count: +(\d+)", assembly))
     matrix = matrix_instructions(loop)
@@ -109,7 +115,7 @@ def measure(shape: isa_report.Shape, product: str, general: bool = False) -> dic
         "other_instructions": sum(not line.endswith(":") for line in loop) - matrix,
         "registers": int(counts["vgpr"]),
         "spills": spills(assembly),
-        "busy": busy_share(loop),
+        "busy": busy_share(loop, arch),
     }
 
 
@@ -126,12 +132,13 @@ def table(reports: list[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", type=isa_report.parse_shape, metavar="M,N,K")
+    parser.add_argument("--arch", choices=isa_report.PRODUCTS, default=ARCH)
     parser.add_argument("--json", action="store_true", help="print only a list of objects, one per row")
     arguments, reports = parser.parse_args(), []
     try:
         for shape in arguments.shapes or [isa_report.LARGE]:
             for product in PRODUCTS:
-                reports.append(measure(shape, product))
+                reports.append(measure(shape, product, arch=arguments.arch))
                 if reports[-1]["loop"] != "general":
                     reports.append(measure(shape, product, general=True))
     except (ModelMissing, ValueError) as error:

@@ -10,6 +10,7 @@ import layer_report  # which also puts the benchmarks on the path
 import expert_counts
 import loop_report
 import real_layers
+from isa_report import LARGE
 from layer_report import TOKENS, compiled, spills
 from real_layers import NAMED, QUANTIZE_INPUT, Layer
 
@@ -20,9 +21,10 @@ DRAWN = dict(layer_report.drawn_calls(seed=0, every=8))
 
 
 @slow
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942"])
 @pytest.mark.parametrize("label", DRAWN)
-def test_no_drawn_call_spills(label):
-    assert spills(compiled(DRAWN[label])) == 0
+def test_no_drawn_call_spills(label, arch):
+    assert spills(compiled(DRAWN[label], arch)) == 0
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,18 @@ def test_the_model_has_the_matrix_unit_busy_on_rows_that_exist(name, least, prod
     launches = compiled(partial(real_layers.call_experts, NAMED[name], TOKENS, product))
     try:
         assert least <= layer_report.busy(NAMED[name], launches)[-1] < 1
+    except loop_report.ModelMissing as error:
+        pytest.skip(str(error))
+
+
+@slow
+def test_mi300_keeps_its_matrix_unit_busy():
+    layer = NAMED["gpt-oss-120b"]
+    launches = compiled(partial(real_layers.call_experts, layer, TOKENS, "weight-only"), "gfx942")
+    assert spills(launches) == 0
+    try:
+        dense = loop_report.measure(LARGE, "weight-only", arch="gfx942")["busy"]
+        assert dense >= 0.65 and 0.54 <= layer_report.busy(layer, launches, "gfx942")[-1] < dense < 1
     except loop_report.ModelMissing as error:
         pytest.skip(str(error))
 
