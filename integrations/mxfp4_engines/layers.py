@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import mxfp4_gemm as mx
+from mxfp4_gemm.nn.sorted_rows import Addends
 
 from .session import Options, Session, stale_graphs
 from .spot_check import Pair, SpotCheck
@@ -43,6 +44,7 @@ class Routing(NamedTuple):
     share: int  # of an expert's width, without padding
     is_first_share: bool
     expert_map: Callable[[Any], Tensor | None] = lambda layer: None  # which the calls bring
+    has_adapters: bool = False  # then the calls bring `Addends`, and the two products run apart
 
 
 def _blank(*shape: int) -> Pair:
@@ -241,6 +243,10 @@ class Routed(Served):
 
     def _warm_up(self, layer: Any, experts: mx.Experts, wait: bool = True) -> None:
         routing, dtype = self._routing, self._session.engine.dtype
+        if routing.has_adapters:
+            for stack, options in experts._products():
+                mx.warmup(stack, routing.max_tokens * routing.top_k, dtype=dtype, wait=wait, **options)
+            return
         picks: Options = {"top_k": routing.top_k, "routing": (_IDS, _WEIGHTS), "expert_map": routing.expert_map(layer)}
         mx.warmup(experts, routing.max_tokens, dtype=dtype, wait=wait, **picks)
 
@@ -249,7 +255,8 @@ class Routed(Served):
 
     def likeness(self, layer: Any) -> Hashable:
         shapes = (tensor.shape for tensor in self._state(layer).values())
-        return *shapes, self._routing.max_tokens, self._routing.top_k, *self._options.values()
+        routing = self._routing
+        return *shapes, routing.max_tokens, routing.top_k, routing.has_adapters, *self._options.values()
 
     def prepare(self, layer: Any) -> None:
         if first := self._experts is None:
@@ -271,6 +278,9 @@ class Routed(Served):
     ) -> Tensor:
         ids, weights = ids.to(_IDS).contiguous(), weights.to(_WEIGHTS).contiguous()
         return self._experts(x.contiguous(), ids, weights, expert_map=expert_map, out=out)
+
+    def adapted(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, addends: Addends) -> Tensor:
+        return self._experts._with_addends(x, ids, weights, expert_map, addends)
 
 
 def watch_loading(served: dict[nn.Module, Any]) -> Callable[[Tensors], Tensors]:

@@ -75,6 +75,7 @@ def _routing(layer: Any, max_tokens: int) -> Routing:
         share=moe.intermediate_size_per_partition,
         is_first_share=moe.tp_rank == 0,
         expert_map=operator.attrgetter("expert_map"),
+        has_adapters=moe.is_lora_enabled,
     )
 
 
@@ -132,7 +133,6 @@ class _Offering(Offering):
             f"the kernels don't have the activation {moe.activation.value!r}": gate is None,
             "vLLM can't load this writer's gpt-oss": is_gpt_oss and not self._reads_gpt_oss,
             f"a rank's share of an expert is no multiple of {BLOCK} wide": cuts_blocks,
-            "LoRA is on": moe.is_lora_enabled,
             "expert load balancing is on": moe.moe_parallel_config.enable_eplb,
             "the all-to-all backend batches tokens by expert": by_expert,
             "the all-to-all backend leaves the exchange to the experts' kernel": moe.use_passthrough_all2all,

@@ -29,6 +29,7 @@ PRIVATE_NAMES = {
     f"{_LAYERS}.quantization.quark.quark:QuarkConfig": "init_scheme",
     f"{_LAYERS}.fused_moe:RoutedExperts": "_get_quant_method _expert_routing_tables expert_map",
     f"{_LAYERS}.fused_moe.config:FusedMoEConfig": "use_mori_epv1_kernels",
+    f"{_LAYERS}.fused_moe.experts.lora_experts_mixin:LoRAExpertsMixin": "_lora_context apply_w13_lora apply_w2_lora",
     f"{_LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase": "maybe_roundup_sizes",
     f"{_LAYERS}.fused_moe.modular_kernel:FusedMoEExpertsModular": (
         "expects_unquantized_inputs finalize_weight_and_reduce_impl workspace_shapes activation_format"
@@ -46,8 +47,10 @@ def _served(model: nn.Module) -> dict[nn.Module, Served]:
         owner = layer if hasattr(layer, "scheme") else getattr(layer, "quant_method", None)
         if isinstance(scheme := getattr(owner, "scheme", None), Scheme):
             served[layer] = scheme.dense
-        elif isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, ExpertsMethod):
-            served[layer] = layer.quant_method.routed
+        elif isinstance(layer, RoutedExperts):
+            method = getattr(layer.quant_method, "old_quant_method", layer.quant_method)  # which LoRA wraps
+            if isinstance(method, ExpertsMethod):
+                served[layer] = method.routed
     return served
 
 

@@ -6,13 +6,16 @@ import torch
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from mxfp4_engines.layers import BLOCK, Dense, Routed
+from mxfp4_engines.layers import BLOCK, Addends, Dense, Routed
 
 Tensor = torch.Tensor
+# What the first of vLLM's LoRA products returns, as the second calls it.
+_SORTING = "sorted_token_ids_lora", "expert_ids_lora", "num_tokens_post_padded_lora", "token_lora_mapping"
 
 
 class Scheme:
@@ -35,7 +38,7 @@ class Scheme:
         return self.dense(layer, x, bias)
 
 
-class Kernel(modular_kernel.FusedMoEExpertsModular):
+class Kernel(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
     """The part of vLLM's layer between sending tokens to their ranks and bringing the results back."""
 
     expects_unquantized_inputs = True
@@ -79,7 +82,34 @@ class Kernel(modular_kernel.FusedMoEExpertsModular):
             # MoRI gives its whole buffer, and the count of tokens that came. The other rows have an older step's ids.
             rows = torch.arange(len(topk_ids), device=topk_ids.device)
             topk_ids = topk_ids.masked_fill((rows >= expert_tokens_meta.expert_num_tokens)[:, None], -1)
-        self._routed(hidden_states, topk_ids, weights, expert_map, output)
+        if self._lora_context is None:
+            self._routed(hidden_states, topk_ids, weights, expert_map, output)
+        else:
+            addends = self._addends(hidden_states, topk_ids, expert_map)
+            output.copy_(self._routed.adapted(hidden_states, topk_ids, weights, expert_map, addends))
+
+    def _addends(self, x: Tensor, ids: Tensor, expert_map: Tensor | None) -> Addends:
+        """By vLLM's kernels, which know each token's adapter."""
+        context, (tokens, top_k), hidden = self._lora_context, ids.shape, x.shape[1]
+        experts, inner = self.moe_config.num_local_experts, self.moe_config.intermediate_size_per_partition
+        width = inner * (2 if self.moe_config.is_act_and_mul else 1)
+        both = {
+            "topk_weights": torch.ones(ids.shape, dtype=torch.float32, device=x.device),  # the sum applies the router's
+            "num_tokens": tokens,
+            "top_k_num": top_k,
+            # vLLM chooses its tiles by these shapes.
+            "w1": torch.empty(experts, width, hidden, device="meta"),
+            "w2": torch.empty(experts, hidden, inner, device="meta"),
+        }
+        gate_up = x.new_zeros(tokens, top_k, width)
+        sorting = self.apply_w13_lora(context, y=gate_up, x=x, topk_ids=ids, expert_map=expert_map, **both)
+        both |= zip(_SORTING, sorting, strict=True)
+
+        def down(values: Tensor) -> Tensor:
+            self.apply_w2_lora(context, y=(addend := x.new_zeros(tokens, top_k, hidden)), x=values, **both)
+            return addend.flatten(0, 1)
+
+        return Addends(gate_up=gate_up.flatten(0, 1), down=down)
 
 
 class ExpertsMethod(FusedMoEMethodBase):
@@ -111,6 +141,9 @@ class ExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         self.routed.prepare(layer)
         if self.moe_kernel is None:  # type: ignore[has-type]
+            if self.moe.is_lora_enabled:  # vLLM's wrapper goes by these names, whatever the writer's are
+                for name in {"w13_weight", "w2_weight"} - {*self.routed.names.values()}:
+                    setattr(layer, name, getattr(layer, f"{name}_packed").data)
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
             tables, own = layer._expert_routing_tables(), {"routed": self.routed}
             self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, Kernel, tables, experts_kwargs=own)

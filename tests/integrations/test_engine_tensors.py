@@ -9,13 +9,22 @@ from safetensors.torch import load_file
 import mxfp4_gemm as mx
 import oracle
 from model_kit import CHECKPOINTS
-from mxfp4_engines.layers import _blank
+from mxfp4_engines.layers import Addends, Routed, Routing, Storage, _blank
 from mxfp4_engines.session import Engine, Session
 from mxfp4_engines.spot_check import SpotCheck
 from mxfp4_engines.tensors import TensorCheck
 from mxfp4_vllm import PLUGIN
 
 DATA, SCALES = torch.zeros(4, 32, dtype=torch.uint8), torch.ones(4, 2, dtype=torch.uint8)
+ENGINE = Engine(
+    plugin=PLUGIN,
+    dtype=torch.bfloat16,
+    max_tokens=8,
+    batch_invariant=False,
+    keeps_graphs=True,
+    compile_factors={},
+    objection=None,
+)
 ENDINGS = [
     (".weight", ".weight_scale"),
     (".weight", ".weight_scale_inv"),
@@ -96,21 +105,34 @@ def test_the_zeros_that_compiling_starts_with_have_the_kernels_of_real_weights(a
     assert blank.parts()[2] == real.parts()[2]
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_no_step_needs_a_kernel_that_loading_left_out(has_adapters):
+    offline, kernels, layer = pytest.importorskip("offline", exc_type=ImportError), set(), torch.nn.Module()
+    routing = Routing(max_tokens=40, top_k=4, first_expert=0, share=64, is_first_share=True, has_adapters=has_adapters)
+    storage = Storage(replace=lambda layer, name, tensor: setattr(getattr(layer, name), "data", tensor))
+    ours = Routed(Session(ENGINE, None), "experts", {}, storage, routing)
+
+    def note(step, tensors):
+        kernels.add(repr((step.kernel.__name__, step.options, offline.specialize(step, tensors, "sm_90")[2:])))
+
+    with offline.pretend(offline.target_named("sm_90"), note):
+        ours.create(layer, 8, 96, 64, has_bias=True, weight_loader=layer.forward)
+        ours.prepare(layer)
+        warm = set(kernels)
+        for tokens in range(1, 41):
+            (weights, ids), x = torch.rand(tokens, 8).bfloat16().topk(4), torch.ones(tokens, 96).bfloat16()
+            addends = Addends(gate_up=x.new_ones(4 * tokens, 128), down=lambda hidden: hidden.new_ones(len(hidden), 96))
+            ours.adapted(x, ids, weights, None, addends) if has_adapters else ours(x, ids, weights, out=x.clone())
+    assert warm and kernels == warm
+
+
 def test_other_arithmetic_stays_with_vllm_unless_a_product_is_chosen(caplog):
     config = json.loads((CHECKPOINTS / "llmcompressor-w4a8" / "config.json").read_text())["quantization_config"]
     config["config_groups"]["group_0"]["input_activations"]["type"] = "int"
-    engine = Engine(
-        plugin=PLUGIN,
-        dtype=torch.bfloat16,
-        max_tokens=8,
-        batch_invariant=False,
-        keeps_graphs=True,
-        compile_factors={},
-        objection=None,
-    )
-    session = Session(engine, None)
+    session = Session(ENGINE, None)
     assert [session.take(f"layers.{index}.up_proj", config, None) for index in range(3)] == [None] * 3
     (warning,) = caplog.messages
     assert session.reasons == ["the config asks for arithmetic that the kernels don't have"]
     assert "8-bit int" in warning and "set MXFP4_GEMM_VLLM to fp8 or weight-only" in warning
-    assert Session(engine, "fp8").take("layers.0.up_proj", config, None)["quantize_input"] == "fp8"
+    assert Session(ENGINE, "fp8").take("layers.0.up_proj", config, None)["quantize_input"] == "fp8"

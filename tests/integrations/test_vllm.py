@@ -29,13 +29,15 @@ from engine_kit import (
     saved_with_fp8,
     served,
 )
-from model_kit import CHECKPOINTS, needs_gpu
+from model_kit import CHECKPOINTS, library, needs_gpu
 
 PYTHON = os.environ.get("MXFP4_TEST_VLLM") or (find_spec("vllm") and sys.executable)
 pytestmark = pytest.mark.skipif(not PYTHON, reason="vLLM is not installed (.ci/run installs it, for MXFP4_TEST_VLLM)")
 PLAIN = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
 CPU = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 MAX_TOKENS = 256 if ON_GPU else 64  # the writers' checkpoints have no more positions
+EAGER = pytest.param({}, id="eager")
+TWO_RANKS = pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.sweep, id="two-ranks")
 GRAPHS = pytest.param({"enforce_eager": False}, marks=needs_gpu, id="graphs")
 
 
@@ -72,7 +74,7 @@ def unusual_scales(part):
     return change
 
 
-@pytest.mark.parametrize("options", [pytest.param({}, id="eager"), GRAPHS])
+@pytest.mark.parametrize("options", [EAGER, GRAPHS])
 @pytest.mark.parametrize("family", LINES)
 def test_a_model_and_then_other_weights(family, options, serve, tmp_path):
     first, second = saved(family, tmp_path / "first"), saved(family, tmp_path / "second", seed=1)
@@ -97,6 +99,35 @@ def test_fp8_and_a_direct_reload(serve, tmp_path):
     result = serve(tmp_path / "first", "fp8", {"VLLM_RELOAD_MODE": "direct"}, options=options, reload=tmp_path)
     assert served(result).startswith("6 layers as W4A8")
     assert_logits(result["reloaded"], model, bound=0.12)
+
+
+@pytest.mark.parametrize("options", [EAGER, GRAPHS, TWO_RANKS])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_an_adapter_of_the_packed_experts(family, options, serve, tmp_path):
+    if ON_GPU and torch.cuda.device_count() < options.get("tensor_parallel_size", 1):
+        pytest.skip("needs two GPUs, or none")
+    peft, model = library("peft"), saved(family, tmp_path)
+    targets = {"target_modules": ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]}
+    if family == "gpt_oss":
+        targets = {"target_modules": "all-linear", "target_parameters": ["gate_up_proj", "down_proj"]}
+    config = peft.LoraConfig(r=8, lora_alpha=16, **targets)
+    trained = peft.get_peft_model(library("mxfp4_transformers").from_pretrained(tmp_path), config)
+    for name, factor in trained.named_parameters():
+        if "lora_" in name:
+            torch.nn.init.normal_(factor, std=0.07 if "experts" in name else 0.02)
+    trained.save_pretrained(tmp_path / "adapter")
+    options = options | {"enable_lora": True, "max_lora_rank": 16}
+    if family != "gpt_oss":
+        options |= {"enable_mixed_moe_lora_format": True, "enable_expert_parallel": "tensor_parallel_size" in options}
+    reload = family != "gpt_oss" and tmp_path  # which must leave no copy. With LoRA, vLLM can't reload gpt-oss
+    result = serve(tmp_path, options=options, adapter=tmp_path / "adapter", reload=reload)
+    assert served(result) == LINES[family]
+    assert_logits(result["first"] + result.get("reloaded", []), model)
+    with pytest.raises(AssertionError):
+        assert_logits(result["adapted"], model, bound=0.2)
+    merged = peft.PeftModel.from_pretrained(model, tmp_path / "adapter").merge_and_unload()
+    assert_logits(result["adapted"][:2], merged)
+    assert_logits(result["adapted"], merged, bound=0.1)  # a near tie in a long prompt moves all of its new tokens
 
 
 @needs_gpu

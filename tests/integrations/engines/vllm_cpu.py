@@ -92,6 +92,30 @@ def supply_fp8():
     fp8.Fp8LinearMethod.apply = cases.fp8_linear
 
 
+def supply_experts_lora():
+    """vLLM's wrapper for GPUs chooses the arguments. These two stand in for its kernels that sort and that multiply."""
+    from vllm.lora.layers import utils
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+    from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+
+    def sort(wrapper, ids, tokens, block, experts, slots, enabled, expert_map, **_):
+        return wrapper.token_lora_indices[:tokens], None, ids if expert_map is None else expert_map[ids], None
+
+    def multiply(wrapper, y, x, a, b, weights, _, ids, padded, rank, top_k, shrink, expand, on, is_down=False, **named):
+        assert y.shape[:2] == weights.shape == ids.shape and len(x) == (ids.numel() if is_down else len(ids))
+        for token, pick in itertools.product(range(len(ids)), range(top_k)):
+            slot, expert = named["token_lora_mapping"][token], ids[token, pick]
+            if slot >= 0 and expert >= 0 and on[slot]:
+                row = x[token * top_k + pick] * weights[token, pick] if is_down else x[token]
+                parts = [up[slot, expert] @ (down[slot, expert] @ row) for down, up in zip(a, b, strict=True)]
+                y[token, pick] += torch.cat(parts)
+
+    utils.try_get_optimal_moe_lora_config = lambda **_: {}  # which asks the GPU
+    PunicaWrapperCPU.add_lora_w13 = PunicaWrapperGPU.add_lora_w13
+    PunicaWrapperCPU.add_lora_w2 = PunicaWrapperGPU.add_lora_w2
+    PunicaWrapperCPU.moe_lora_align_block_size, PunicaWrapperCPU.add_lora_fused_moe = sort, multiply
+
+
 def install():
     torch.cpu._is_amx_tile_supported = lambda: False  # with AMX, vLLM packs float weights by an op that the wheel lacks
     from vllm import _cpu_ops

@@ -1,7 +1,7 @@
 """A whole mixture-of-experts layer with frozen MXFP4 weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..spec import checks, routing
 from ..spec.activations import GATES, UNGATED_ACTIVATIONS, Gate
 from ..spec.options import Options
 from .packed import PackedModule, Slot, operand
-from .sorted_rows import LowRank, SortedRows
+from .sorted_rows import Addends, LowRank, SortedRows
 
 Tensor = torch.Tensor
 
@@ -197,24 +197,48 @@ class Experts(PackedModule):
         }
         return EXPERTS(options, tensors, out)
 
+    def _products(self) -> list[tuple[Weight, dict[str, Any]]]:
+        """Each stack, with its options for `grouped_matmul`."""
+        options: dict[str, Any] = self._product._asdict() | {"batch_invariant": self.batch_invariant}
+        biases = [getattr(self, name) for name in self._biases]
+        if self._is_rearranged(self._slots[0]) and biases[0] is not None:
+            biases[0] = routing.alternate(biases[0])
+        return [(self._weight(slot), options | {"bias": bias}) for slot, bias in zip(self._slots, biases, strict=True)]
+
+    def _in_steps(self, x: Tensor, rows: SortedRows, adapt: Callable[[Tensor, Tensor, int], Tensor]) -> Tensor:
+        """`forward`, where `adapt` may change a product's sums. It gets them, the unquantised inputs, and 0 or 1."""
+        dtype, gate = operand(x)[1], Gate(**{name: getattr(self, name) for name in Gate._fields})
+        products = self._products()
+
+        def project(index: int, values: Tensor) -> Tensor:
+            weight, options = products[index]
+            sums = grouped_matmul(operand(values)[0], weight, rows.offsets, dtype=dtype, **options)
+            return adapt(sums, values, index)
+
+        return rows.combine(project(1, gate.apply(project(0, rows.spread(x.to(dtype)))))).to(dtype).view(x.shape)
+
     def _with_low_rank(
         self, x: Tensor, ids: Tensor, weights: Tensor, terms: Sequence[LowRank], expert_map: Tensor | None = None
     ) -> Tensor:
-        """`forward`, with `terms` added to its products. They see their inputs before any quantising."""
-        dtype, gate = operand(x)[1], Gate(**{name: getattr(self, name) for name in Gate._fields})
+        """`forward`, with `terms` added to its products."""
         rows = SortedRows(ids, weights, expert_map, self.num_experts, in_tiles=True)
-        options: dict[str, Any] = self._product._asdict() | {"batch_invariant": self.batch_invariant}
-        biases = [getattr(self, name) for name in self._biases]
         if self._is_rearranged(self._slots[0]):
-            biases[0] = None if biases[0] is None else routing.alternate(biases[0])
             terms = [term if term.product else term._replace(b=routing.alternate(term.b.mT).mT) for term in terms]
+        return self._in_steps(x, rows, lambda sums, values, index: rows.add(sums, values, terms, index))
 
-        def project(index: int, values: Tensor) -> Tensor:
-            weight, bias = self._weight(self._slots[index]), biases[index]
-            sums = grouped_matmul(operand(values)[0], weight, rows.offsets, bias=bias, dtype=dtype, **options)
-            return rows.add(sums, values, terms, index)
+    def _with_addends(
+        self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, addends: Addends
+    ) -> Tensor:
+        """`forward`, with an adapter that the caller computes."""
+        rows = SortedRows(ids, weights, expert_map, self.num_experts, in_tiles=False)
 
-        return rows.combine(project(1, gate.apply(project(0, rows.spread(x.to(dtype)))))).to(dtype).view(x.shape)
+        def adapt(sums: Tensor, values: Tensor, index: int) -> Tensor:
+            if index:
+                return rows.add_by_pick(sums, addends.down(rows.by_pick(values)))
+            is_rearranged = self._is_rearranged(self._slots[0])
+            return rows.add_by_pick(sums, routing.alternate(addends.gate_up) if is_rearranged else addends.gate_up)
+
+        return self._in_steps(x, rows, adapt)
 
     def extra_repr(self) -> str:
         sizes = (f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size"))

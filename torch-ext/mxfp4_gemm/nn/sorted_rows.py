@@ -3,7 +3,7 @@
 No step loops over the experts, or reads a value on the host.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,13 @@ class LowRank(NamedTuple):
     a: Tensor  # (E, K, rank)
     b: Tensor  # (E, rank, N)
     scale: float
+
+
+class Addends(NamedTuple):
+    """For a layer's two products. All have a row for each pick, in the order of the ids."""
+
+    gate_up: Tensor  # its columns are in the order of the stored weights
+    down: Callable[[Tensor], Tensor]  # from the hidden values
 
 
 class SortedRows:
@@ -63,7 +70,13 @@ class SortedRows:
             sums = sums + (x.unflatten(0, (-1, self._tile)) @ a * term.scale @ b).flatten(0, 1)
         return sums
 
+    def add_by_pick(self, sums: Tensor, addend: Tensor) -> Tensor:
+        return sums.index_add_(0, self._places, addend)
+
+    def by_pick(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._places)
+
     def combine(self, rows: Tensor) -> Tensor:
         """Each token's weighted sum, in fp32."""
-        by_pick = rows.index_select(0, self._places).unflatten(0, self._weights.shape)
+        by_pick = self.by_pick(rows).unflatten(0, self._weights.shape)
         return torch.where(self._has_expert, by_pick * self._weights[..., None].float(), 0).sum(1)
