@@ -1,6 +1,6 @@
 """Runs aiter's Triton kernels for a layer of experts where ours run: inside `offline.pretend`. It needs aiter's source.
 
-The calls are those of aiter's own benchmarks of these kernels, from sorted rows to the summed result.
+The calls are those of aiter's own benchmarks of them, from sorted rows to the result, with the router's weights.
 """
 
 import contextlib
@@ -57,13 +57,13 @@ def _on_mi355x(source: Path) -> Iterator[None]:
     for name, module in modules.items():
         module.__path__ = [str(source / name.replace(".", "/"))]
     target, empty = real_layers.TARGET, torch.empty
-    modules[f"{_PACKAGE}.utils._triton.arch_info"] = mock.Mock(get_arch=lambda: target.arch)
     modules[f"{_PACKAGE}.utils.device_info"] = mock.Mock(get_num_sms=lambda: target.units)
     for name in ("reduce", *(f"moe_op_gemm_{each}" for each in _GEMMS.values())):
         modules[f"{_PACKAGE}._gluon_kernels.gfx1250.moe.{name}"] = mock.Mock()
     with (
         mock.patch.dict(sys.modules, modules),
         mock.patch.object(triton.JITFunction, "run", _start),
+        mock.patch.object(triton.runtime, "driver", mock.Mock(active=mock.Mock(get_current_target=lambda: target))),
         mock.patch.object(torch, "empty", lambda *shape, device=None, **options: empty(*shape, **options)),
     ):
         yield

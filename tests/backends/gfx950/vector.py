@@ -204,6 +204,7 @@ OPCODES |= {
     "v_maximum3_f32": alu("f32 f32 f32 f32", _fold(np.maximum)),
     "v_ldexp_f32": alu("f32 f32 i32", np.ldexp),
     "v_rndne_f32": alu("f32 f32", np.rint),
+    "v_floor_f32": alu("f32 f32", np.floor),
     "v_trunc_f32": alu("f32 f32", np.trunc),
     # These three occur only in the compiler's sequence for a correctly rounded division, and are modelled as a whole.
     "v_div_scale_f32": Opcode(_division_scale),
@@ -213,6 +214,7 @@ OPCODES |= {
     "v_rcp_f32": alu("f32 f32", np.reciprocal),
     "v_rcp_iflag_f32": alu("f32 f32", np.reciprocal),
     "v_exp_f32": alu("f32 f32", np.exp2),
+    "v_log_f32": alu("f32 f32", np.log2),
     "v_rsq_f32": alu("f32 f32", lambda value: np.reciprocal(np.sqrt(value))),
 }
 for bits in (16, 32, 64):
