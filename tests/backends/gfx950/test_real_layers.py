@@ -17,7 +17,7 @@ from real_layers import NAMED, QUANTIZE_INPUT, Layer
 from .cases import pinned_triton
 
 slow = pytest.mark.sweep
-DRAWN = dict(layer_report.drawn_calls(seed=0, every=8))
+DRAWN = dict(layer_report.drawn_calls(seed=14, every=6))
 
 
 @slow
