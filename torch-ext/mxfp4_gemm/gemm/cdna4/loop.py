@@ -116,7 +116,8 @@ def multiply(
         x, x_scales, sources, rotation, term_stride, w, w_scales, row, m, column, start, LOOP, LOOP.block_k, False
     )
     if LOOP.weight_only:
-        if trust.needs_redo(extremes):
+        # As one row: Triton 3.7 leaves lanes out of a reduction over an axis whose lanes are not neighbours.
+        if trust.needs_redo(extremes.reshape(1, extremes.numel, can_reorder=True)):
             total, _ = _main_loop(
                 x, x_scales, sources, rotation, term_stride, w, w_scales, row, m, column, start, LOOP, 32, True
             )
