@@ -78,6 +78,13 @@ def test_the_widest_rotation_of_each_product_compiles(arch, quantize_input, k):
     assembly(arch, lambda: mxfp4_gemm.matmul(x, mxfp4_gemm.prepare_weight(data, scales), **options))
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80"])
+def test_a_linear_layers_float64_rotation_fits_shared_memory(arch):
+    x, data, scales = calls.ones(300, 144, 8320, torch.float16)
+    options = {"quantize_input": True, "rotation": torch.eye(128, dtype=torch.float64)}
+    assembly(arch, lambda: mxfp4_gemm.Linear.from_packed(data, scales, **options)(x))
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "sm_80", "sm_90", "sm_100"])
 def test_a_layer_of_experts_and_its_gradient_compile(arch):
     arguments = expert_layers.layer(quantize_input="fp8")

@@ -40,10 +40,8 @@ def matmul(
     `activation` is "relu", "relu2", "relu6", "gelu", "gelu_tanh" or "silu". With `batch_invariant`, a row's result has
     the same bits whatever the other rows are and however many. Without `out`, x, `bias` and `rotation` get gradients.
     """
-    tensors = _operands(x, weight, bias, out)
+    tensors = _operands(x, weight, bias, out) | {"rotation": rotation}
     checks.optional_tensor("rotation", rotation)
-    # As float64, the widest would not fit shared memory.
-    tensors["rotation"] = rotation.float() if rotation is not None and rotation.dtype == torch.float64 else rotation
     if bias is not None and x.dim() != 2 and rows_of(bias.shape) != 1:
         raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({weight._kind.n},), as x is not a matrix")
     options = _options(weight._kind, x.dtype, out, quantize_input, input_rounding, activation, dtype, batch_invariant)
@@ -175,7 +173,14 @@ def _op(name: str, last: str, by_row: tuple[str, ...]) -> Op:
         f"(Tensor x, Tensor w, Tensor w_scales, Tensor? bias, {last}, SymInt[] kind, ScalarType dtype, "
         "str quantize_input, str rounding, str? activation, bool batch_invariant) -> Tensor"
     )
-    op = Op.of(name, schema, Routine(shape=_shape, describe=_describe, by_row=by_row, names=NAMES))
+    routine = Routine(shape=_shape, describe=_describe, by_row=by_row, names=NAMES)
+
+    def run(options: Options, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+        if (rotation := tensors.get("rotation")) is not None and rotation.dtype == torch.float64:
+            tensors = tensors | {"rotation": rotation.float()}  # or the widest would not fit shared memory
+        return routine.run(options, tensors, out)
+
+    op = Op.of(name, schema, routine, run)
     op.register_autograd(_backward, _saved)
     return op
 
