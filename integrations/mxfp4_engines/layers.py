@@ -170,7 +170,9 @@ class Dense(Served):
         self.storage.replace(layer, self.storage.scales, scales)
         del data, scales
         self._check_bytes(layer)
-        self._session.loaded(self.name, (kind, self.likeness(layer)), lambda: self._warm_up(layer, self._weight(layer)))
+        # Not the parameters themselves, which an engine may move off the GPU before the warm-up.
+        weight = mx.Weight.from_parts(*(part.data for part in self._pair(layer)), kind)
+        self._session.loaded(self.name, (kind, self.likeness(layer)), lambda: self._warm_up(layer, weight))
 
     def __call__(self, layer: Any, x: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         return mx.matmul(x.contiguous(), self._weight(layer), bias=bias, out=out, **self._options)

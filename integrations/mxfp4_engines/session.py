@@ -4,7 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -50,6 +50,9 @@ def refuse_garbage(config: dict[str, Any], name: str) -> None:
 
 
 class Session:
+    # While this is a list, warm-ups join it. An engine that compiles its model after loading then does so beside us.
+    postponed: ClassVar[list[Callable[[], None]] | None] = None
+
     def __init__(self, engine: Engine, quantize_input: bool | str | None) -> None:
         """`quantize_input` is the user's choice for every layer, or None to follow the checkpoint's config."""
         self.engine, self._quantize_input = engine, quantize_input
@@ -102,6 +105,15 @@ class Session:
         self._factors[name] = str(kind)
         if kind not in self._warm:
             self._warm.add(kind)
+            if Session.postponed is None:
+                warm_up()
+            else:
+                Session.postponed.append(warm_up)
+
+    @staticmethod
+    def stop_postponing() -> None:
+        warm_ups, Session.postponed = Session.postponed or [], None
+        for warm_up in warm_ups:
             warm_up()
 
     def graphs_follow(self, name: str, kind: Hashable) -> bool:

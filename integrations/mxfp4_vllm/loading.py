@@ -1,4 +1,4 @@
-"""vLLM has no hook for a model as a whole, so `install` wraps the functions that build one and that reload it."""
+"""vLLM has no hook for a model as a whole, so `install` wraps the functions that build, start and reload one."""
 
 import functools
 from collections.abc import Callable
@@ -12,11 +12,12 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import inplace, layerwise
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from mxfp4_engines import require
 from mxfp4_engines.configs import Offering
 from mxfp4_engines.layers import Served, watch_loading
-from mxfp4_engines.session import stale_graphs, warn_of_no_layers
+from mxfp4_engines.session import Session, stale_graphs, warn_of_no_layers
 from mxfp4_engines.tensors import BYTES, TensorCheck, Tensors
 
 from . import PLUGIN
@@ -85,6 +86,12 @@ def _create_model(
     return model
 
 
+def _allocate_cache(worker: Any, allocate: Callable[..., None], *arguments: Any, **named: Any) -> None:
+    """By now vLLM has compiled the model, and the memory that its KV cache will take is still free."""
+    Session.stop_postponing()
+    allocate(worker, *arguments, **named)
+
+
 @torch.no_grad()
 def _check_graphs_follow(model: Any, weights: Tensors) -> None:
     """Loads each packed layer into stand-ins, so that the model doesn't change."""
@@ -144,4 +151,6 @@ def install(quantize_input: bool | str | None) -> None:
     for name, config in CONFIGS.items():
         register_quantization_config(name)(config)
     BaseModelLoader.create_model = functools.partialmethod(_create_model, BaseModelLoader.create_model)
+    Session.postponed, allocate = [], WorkerWrapperBase.initialize_from_config
+    WorkerWrapperBase.initialize_from_config = functools.partialmethod(_allocate_cache, allocate)
     inplace.reload_weights_from_iterator = functools.partial(_reload, inplace.reload_weights_from_iterator)

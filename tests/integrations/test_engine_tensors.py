@@ -106,8 +106,9 @@ def test_the_zeros_that_compiling_starts_with_have_the_kernels_of_real_weights(a
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("has_adapters", [False, True])
-def test_no_step_needs_a_kernel_that_loading_left_out(has_adapters):
+@pytest.mark.parametrize(("has_adapters", "postpones"), [(False, False), (False, True), (True, False)])
+def test_no_step_needs_a_kernel_that_loading_left_out(has_adapters, postpones, monkeypatch):
+    monkeypatch.setattr(Session, "postponed", [] if postpones else None)
     offline, kernels, layer = pytest.importorskip("offline", exc_type=ImportError), set(), torch.nn.Module()
     routing = Routing(max_tokens=40, top_k=4, first_expert=0, share=64, is_first_share=True, has_adapters=has_adapters)
     storage = Storage(replace=lambda layer, name, tensor: setattr(getattr(layer, name), "data", tensor))
@@ -119,6 +120,8 @@ def test_no_step_needs_a_kernel_that_loading_left_out(has_adapters):
     with offline.pretend(offline.target_named("sm_90"), note):
         ours.create(layer, 8, 96, 64, has_bias=True, weight_loader=layer.forward)
         ours.prepare(layer)
+        assert bool(kernels) != postpones
+        Session.stop_postponing()
         warm = set(kernels)
         for tokens in range(1, 41):
             (weights, ids), x = torch.rand(tokens, 8).bfloat16().topk(4), torch.ones(tokens, 96).bfloat16()

@@ -13,7 +13,7 @@ import triton
 import calls
 import mxfp4_gemm
 import stubbed_gpu
-from mxfp4_gemm.runtime import launch, routine
+from mxfp4_gemm.runtime import launch, precompile, routine
 from stubbed_gpu import launches
 
 X, DATA, SCALES = calls.operands(16, 128, 4096)
@@ -80,6 +80,19 @@ def warm_up():
     assert len(found) > 2 and all(found), found
     seen, dispatched, _ = launches(functools.partial(mxfp4_gemm.matmul, TALL[:67], WEIGHT))
     assert seen and not dispatched
+
+
+def a_call_waits_for_what_is_being_compiled():
+    found, weight = [], mxfp4_gemm.prepare_weight(DATA[:64], SCALES[:64])
+    triton.knobs.compilation.listener = lambda cache_hit, **details: found.append(cache_hit)
+    mxfp4_gemm.matmul(X, WEIGHT)
+    routine.forget()
+    mxfp4_gemm.warmup(weight, 1, wait=False)
+    with mock.patch.object(precompile, "wait", wraps=precompile.wait) as wait:
+        assert launches(CALLS[0]).seen and not wait.called
+        found.clear()
+        assert launches(functools.partial(mxfp4_gemm.matmul, X[:1], weight)).seen and wait.called
+    assert found == [True]
 
 
 def in_another_order():

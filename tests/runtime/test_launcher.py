@@ -37,7 +37,7 @@ def test_direct_launches_are_tritons_and_a_second_process_compiles_nothing(run):
 @hopper
 @every_triton
 def test_warmup_compiles_in_other_processes(run):
-    run("warm_up()")
+    run("warm_up()", "a_call_waits_for_what_is_being_compiled()")
 
 
 @every_amd_chip

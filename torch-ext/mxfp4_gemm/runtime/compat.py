@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -105,15 +105,25 @@ def specialization(kernel: Any, arguments: dict[str, Any], backend: Any, binder:
     return kernel._pack_args(backend, arguments, *binder(**arguments))
 
 
-def compile_job(kernel: Any, arguments: dict[str, Any], seen: set[Any]) -> Job | None:
-    """For a launch on the current GPU. None if Triton's disk cache has its kernel, or if `seen` has, which it joins."""
+def _dispatcher(kernel: Any) -> tuple[Any, Any, Any]:
+    """Triton's target, backend and binder of arguments, for the current GPU."""
+    from triton.runtime import driver
+
+    return kernel.device_caches[driver.active.get_current_device()][-3:]
+
+
+def kernel_key(kernel: Any, arguments: dict[str, Any]) -> Hashable:
+    """The same for launches that share a compiled kernel."""
+    target, _, binder = _dispatcher(kernel)
+    return kernel, target, str(binder(**arguments)[1:])
+
+
+def compile_job(kernel: Any, arguments: dict[str, Any]) -> Job | None:
+    """For a launch on the current GPU. None if Triton's disk cache has its kernel."""
     from triton._C.libtriton import get_cache_invalidating_env_vars
     from triton.runtime import cache, driver
 
-    *_, target, backend, binder = kernel.device_caches[driver.active.get_current_device()]
-    if (known := (kernel, target, str(binder(**arguments)[1:]))) in seen:
-        return None
-    seen.add(known)
+    target, backend, binder = _dispatcher(kernel)
     options, *specialized = specialization(kernel, arguments, backend, binder)
     source = kernel.ASTSource(kernel, *specialized)
     key = cache.get_cache_key(source, backend, options, get_cache_invalidating_env_vars())

@@ -1,13 +1,16 @@
-"""A process that compiles kernels into Triton's disk cache. It touches no GPU."""
+"""A process that compiles kernels into Triton's disk cache, each in a copy of itself. It touches no GPU."""
 
 import ast
 import importlib
+import multiprocessing
 import os
 import pickle
 import sys
+from multiprocessing import connection
 from types import ModuleType
 from typing import Any, NamedTuple
 
+_MOST_PROCESSES = 16
 _TRITON_FUNCTIONS = ("JITFunction", "GluonJITFunction", "ConstexprFunction")
 
 
@@ -23,20 +26,26 @@ class Job(NamedTuple):
     launcher_class: Any  # on a Triton that compiles a launcher in C for each signature, and otherwise None
 
 
-def serve() -> None:
-    """Answers each pickled `Job` of its input with a byte. It ends at an error, such as the end of its input."""
+def _compile(kernel: Any, job: Job) -> None:
     import triton
 
-    answers = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the compiler may print
-    while True:
-        job = pickle.load(sys.stdin.buffer)
+    source = job.source_class(kernel, *job.specialization)
+    compiled = triton.compile(source, target=job.target, options=job.options)
+    if job.launcher_class:
+        job.launcher_class(source, compiled.metadata)
+
+
+def serve() -> None:
+    """Reads pickled jobs up to a None. What they share takes seconds, so it is done once, before the copies are made."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()  # a hash of all Triton's files
+    most = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, _MOST_PROCESSES)
+    while job := pickle.load(sys.stdin.buffer):
         settle_cache_key(kernel := getattr(importlib.import_module(job.module), job.name))
-        source = job.source_class(kernel, *job.specialization)
-        compiled = triton.compile(source, target=job.target, options=job.options)
-        if job.launcher_class:
-            job.launcher_class(source, compiled.metadata)
-        os.write(answers, b".")
+        while len(busy := multiprocessing.active_children()) >= most:
+            connection.wait([process.sentinel for process in busy])
+        multiprocessing.get_context("fork").Process(target=_compile, args=(kernel, job)).start()
 
 
 def settle_cache_key(function: Any) -> None:

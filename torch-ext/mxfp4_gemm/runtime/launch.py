@@ -56,9 +56,11 @@ def bind(launch: Launch, tensors: Tensors) -> dict[str, Any]:
 def start(launch: Launch, tensors: Tensors) -> Any:
     """Launches through Triton's own dispatch, which compiles on first use. Returns the compiled kernel."""
     settle_cache_key(launch.kernel)
+    arguments = bind(launch, tensors) | launch.options
     if _REHEARSING.get():
-        return precompile.submit(launch.kernel, bind(launch, tensors) | launch.options)
-    return launch.kernel[launch.grid](**bind(launch, tensors), **launch.options)
+        return precompile.submit(launch.kernel, arguments)
+    precompile.wait_if_submitted(launch.kernel, arguments)
+    return launch.kernel[launch.grid](**arguments)
 
 
 def _multiply(step: ScaledMatmul | Matmul | PanelMatmul, tensors: Tensors) -> None:

@@ -3,20 +3,19 @@
 Much of a compile is Python, so threads would wait for each other. Errors are left for the launch, which compiles again.
 """
 
-import contextlib
 import os
 import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Hashable
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 from . import compat
-from .compiler_process import serve
+from .compiler_process import Job, serve
 
-_MOST_PROCESSES = 16
 _PACKAGE, _FOLDER = __name__.removesuffix(".runtime.precompile"), str(Path(__file__).parents[1])
 # The package gets a stand-in, as the hub's loader gives it a name that no path leads to. multiprocessing would import
 # the caller's program again, and refuses to start in an engine's daemon processes.
@@ -29,52 +28,52 @@ importlib.import_module({serve.__module__!r}).serve()
 """
 
 
-class _Pool:
-    def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self.threads = futures.ThreadPoolExecutor(min(cores, _MOST_PROCESSES))  # each waits for one process
-        self.seen: set[Any] = set()
-        self._idle: list[subprocess.Popen[bytes]] = []
+class _Compiler:
+    """The parent of the processes that compile, which starts with the first job."""
 
-    def compile(self, job: bytes) -> None:
-        process: Any
-        try:
-            process = self._idle.pop()
-        except IndexError:
-            pipe, command = subprocess.PIPE, [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
-            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(job)
-            process.stdin.flush()
-            if process.stdout.read(1):
-                return self._idle.append(process)
-        process.communicate()
+    def __init__(self) -> None:
+        self.jobs: dict[Hashable, Job | None] = {}  # None for what Triton's cache has
+        self._sender = futures.ThreadPoolExecutor(1)  # as a pipe holds few jobs
+        self._process: Any = None
+
+    def send(self, job: Job) -> None:
+        if self._process is None:
+            command, nowhere = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)], subprocess.DEVNULL
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+        self._sender.submit(self._process.stdin.write, pickle.dumps(job))
+        self._sender.submit(self._process.stdin.flush)
 
     def finish(self) -> None:
-        try:
-            self.threads.shutdown()
-        finally:
-            self.threads.shutdown(wait=False, cancel_futures=True)
-            for process in self._idle:
-                process.kill()  # it may not see its input end, as a forked child of ours would hold the pipe
-                process.communicate()
+        self._sender.shutdown()
+        if self._process:
+            # It may not see its input end, as a forked child of ours would hold the pipe.
+            self._process.communicate(pickle.dumps(None))
 
 
 _lock = threading.Lock()
-_pools: dict[int, _Pool] = {}  # by process, as a forked child has none of the threads
+_compilers: dict[int, _Compiler] = {}  # by process, as a forked child has none of the threads
 
 
 def submit(kernel: Any, arguments: dict[str, Any]) -> None:
     """Starts to compile what a launch with these arguments and options needs, unless Triton's cache has it."""
     with _lock:
-        pool = _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), _Pool())
-        if job := compat.compile_job(kernel, arguments, pool.seen):
-            pool.threads.submit(pool.compile, pickle.dumps(job))
+        compiler = _compilers.get(os.getpid()) or _compilers.setdefault(os.getpid(), _Compiler())
+        if (key := compat.kernel_key(kernel, arguments)) not in compiler.jobs:
+            compiler.jobs[key] = job = compat.compile_job(kernel, arguments)
+            if job:
+                compiler.send(job)
 
 
 def wait() -> None:
     """Until all that has been submitted is compiled, and the processes have ended."""
     with _lock:
-        pool = _pools.pop(os.getpid(), None)
-    if pool:
-        pool.finish()
+        compiler = _compilers.pop(os.getpid(), None)
+    if compiler:
+        compiler.finish()
+
+
+def wait_if_submitted(kernel: Any, arguments: dict[str, Any]) -> None:
+    """So that a launch doesn't compile its kernel a second time."""
+    compiler = _compilers and _compilers.get(os.getpid())
+    if compiler and compiler.jobs.get(compat.kernel_key(kernel, arguments)):
+        wait()
