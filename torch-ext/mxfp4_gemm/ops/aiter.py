@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..formats.mxfp4 import BLOCK, ROUNDING_CARRY
-from ..runtime.dispatch import is_eager
+from ..runtime.dispatch import eager_keys
 from ..runtime.routine import as_rows
 from ..spec import checks, hints
 from ..spec.options import Options
@@ -56,7 +56,7 @@ def _gemm(
     m, n, k = sizes(FORMS[form], tensors["x"], tensors["w"])
     dtype, codes = checks.result_dtype(dtype, "y", y), hints.encode(config)
     skip_reduce = skip_reduce is not None and checks.flag("skip_reduce", skip_reduce)
-    if skip_reduce and not is_eager(tensors, y):
+    if skip_reduce and eager_keys(tensors, y) != ():
         # A traced result's shape can't depend on the device's plan, so only a forced split yields partials.
         skip_reduce = bool((hints.forced_span(k, codes) or k) < k)
         y = None if skip_reduce else y

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..formats.prepared import WeightKind
-from ..runtime.dispatch import Op
+from ..runtime.dispatch import Op, as_dtype
 from ..runtime.planning import Pass
 from ..runtime.routine import Routine
 from ..spec import checks, problem, routing
@@ -27,8 +27,8 @@ def input_gradient(
     kind: WeightKind, gradient: Tensor, x_dtype: torch.dtype, dtype: torch.dtype, product: Tensors
 ) -> Tensor:
     """gradient @ W as `dtype`, from a product's tensors. With offsets, each expert's rows times its own weights."""
-    x = gradient.to(x_dtype) if x_dtype == torch.bfloat16 else gradient
-    tensors = {"x": x} | {key: product.get(key) for key in ("w", "w_scales", "offsets")}
+    x = as_dtype(gradient, x_dtype) if x_dtype == torch.bfloat16 else gradient
+    tensors = {"x": x, "w": product["w"], "w_scales": product["w_scales"], "offsets": product.get("offsets")}
     return _INPUT_GRADIENT(Options(kind=kind, dtype=dtype), tensors)
 
 

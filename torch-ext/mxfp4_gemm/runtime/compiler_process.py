@@ -36,7 +36,7 @@ def _compile(kernel: Any, job: Job) -> None:
 
 
 def serve() -> None:
-    """Reads pickled jobs up to a None. What they share takes seconds, so it is done once, before the copies are made."""
+    """Reads pickled jobs up to a None. What they share takes seconds, so it is done before the copies are made."""
     from triton.runtime.cache import triton_key
 
     triton_key()  # a hash of all Triton's files

@@ -27,20 +27,27 @@ _CONVERTED: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def is_eager(tensors: Tensors, out: Tensor | None, records: bool = False) -> bool:
-    """Whether to skip torch's dispatcher. It costs more host time than a launch, but tracers need it.
+def eager_keys(tensors: Tensors, out: Tensor | None) -> tuple[str, ...] | None:
+    """The keys of the tensors that autograd follows, if the call may skip torch's dispatcher. Otherwise None.
 
-    So does autograd, unless the caller `records` for that itself.
+    The dispatcher costs more host time than a launch, but tracers need it.
     """
     if compat.is_traced():
-        return False
-    recording = not records and torch.is_grad_enabled()
-    for tensor in tensors.values() if out is None else (*tensors.values(), out):
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or tensor.is_neg() or (recording and tensor.requires_grad)
-        ):
-            return False
-    return not tensors["x"].is_meta
+        return None
+    keys: tuple[str, ...] = ()
+    recording = torch.is_grad_enabled()
+    for key, tensor in tensors.items() if out is None else (*tensors.items(), ("out", out)):
+        if tensor is not None:
+            if type(tensor) not in _PLAIN or tensor.is_neg():
+                return None
+            if recording and tensor.requires_grad:
+                keys += (key,)
+    return None if tensors["x"].is_meta else keys
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds to do nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _example(sizes: Iterable[Any]) -> tuple[int, ...]:
@@ -77,7 +84,7 @@ class Op:
         self, name: str, *, schema: str, run: Callable[..., Any], fake: Callable[..., Any], writes: bool = False
     ) -> None:
         self._run = run
-        self._recorded: Callable[..., Tensor] | None = None  # an eager call that autograd follows
+        self._recorded: Any = None  # an eager call that autograd follows
         self._parameters = re.findall(r" (\w+)(?:,|\) ->)", schema)
         self._returning = torch.library.custom_op(
             add_op_namespace_prefix(name), lambda *values: run(*self._unflatten(values)), mutates_args=(), schema=schema
@@ -131,11 +138,11 @@ class Op:
             found = backward(
                 ctx.options, dict(zip(ctx.keys, ctx.saved_tensors, strict=True)), ctx.dtypes, wanted, gradient
             )
-            return tuple(found[key].to(ctx.dtypes[key]) if key in wanted else None for key in ctx.arguments)
+            return tuple([as_dtype(found[key], ctx.dtypes[key]) if key in wanted else None for key in ctx.arguments])
 
         class Recorded(torch.autograd.Function):
             @staticmethod
-            def forward(ctx: Any, call: tuple[Options, Tensors, list[str]], *_: Tensor) -> Tensor:
+            def forward(ctx: Any, call: tuple[Options, Tensors, tuple[str, ...]], *_: Tensor) -> Tensor:
                 options, tensors, keys = call
                 save(ctx, options, tensors, ("call", *keys))
                 return run(options, tensors)
@@ -156,15 +163,14 @@ class Op:
 
     def __call__(self, options: Options, tensors: Tensors, out: Tensor | None = None) -> Any:
         """`tensors` is in the schema's order."""
-        if is_eager(tensors, out):
+        if (keys := eager_keys(tensors, out)) == ():
             if out is None:
                 return self._run(options, tensors)
             result = self._run(options, tensors, out)
             torch.autograd.graph.increment_version(out)
             return result
         values, keeps_history = [], self._recorded is not None and out is None
-        if self._recorded is not None and out is None and is_eager(tensors, None, records=True):
-            keys = [key for key, tensor in tensors.items() if tensor is not None and tensor.requires_grad]
+        if keys and keeps_history:
             return self._recorded((options, tensors, keys), *map(tensors.get, keys))
         for name in self._parameters:
             if name not in tensors:
