@@ -1,7 +1,7 @@
 """Tokens a second from vLLM, stock and with the plugin, and the time to load, for a whole model with random weights.
 
-It needs vLLM and the installed package. The engines start together, compiled and with CUDA graphs, and then take turns
-at each load. Three of them fit an H100.
+It needs vLLM and the installed package. The engines start together with empty caches, compiled and with CUDA graphs,
+and then take turns at each load. Three of them fit an H100.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from multiprocessing.connection import Connection
@@ -38,11 +39,11 @@ ENGINES = {
     "Plugin, fp8": Engine(mode="fp8"),
 }
 _USUAL_ENGINES = "Stock", "Stock, Humming", "Plugin"
-ROUNDS, _PROMPT_VOCABULARY = 5, 32768
+ROUNDS, _PROMPT_VOCABULARY = 3, 32768
 # vLLM's defaults report usage, and look for the host's address.
 LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 LOOPBACK |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-_CACHES = "TRITON_CACHE_DIR", "HUMMING_CACHE_DIR"
+_CACHES = "TRITON_CACHE_DIR", "HUMMING_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"
 
 
 class Load(NamedTuple):
@@ -101,16 +102,27 @@ def _backends(model: Any, engine: Engine) -> str:
 
 
 def load(folder: str, engine: Engine, options: dict[str, Any], pipe: Connection) -> None:
-    """A process that answers with the seconds in which vLLM builds the model, reads its weights and prepares them."""
+    """A process that says when it is about to load, and waits for its turn.
+
+    It answers with the seconds in which vLLM builds the model, reads its weights and prepares them. Then with those
+    until the plugin's warm-up has ended too, which an engine does later.
+    """
     import vllm.entrypoints.llm  # noqa: F401
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+    from mxfp4_engines.session import Session
+
     def timed(*arguments: Any, load_model: Any = BaseModelLoader.load_model, **named: Any) -> None:
+        pipe.send(None)
+        pipe.recv()
         start, model = time.perf_counter(), load_model(*arguments, **named)
         torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+        loaded = time.perf_counter() - start
+        Session.stop_postponing()
+        torch.cuda.synchronize()
+        warm = time.perf_counter() - start
         _backends(model, engine)
-        pipe.send(seconds)
+        pipe.send((loaded, warm))
         os._exit(0)
 
     BaseModelLoader.load_model = timed
@@ -118,14 +130,15 @@ def load(folder: str, engine: Engine, options: dict[str, Any], pipe: Connection)
 
 
 def serve(folder: str, engine: Engine, options: dict[str, Any], pipe: Connection) -> None:
-    """A process that names its backend. It answers a load and a seed with the seconds, and each first new token.
+    """A process that names its backend, and the seconds that it took to start.
 
-    If it is asked to profile, it answers with the GPU's seconds alone.
+    It answers a load and a seed with the seconds, and each first new token. If it is asked to profile, it answers with
+    the GPU's seconds alone.
     """
     from vllm import SamplingParams
 
-    llm = _start(folder, engine, options)
-    pipe.send(*llm.apply_model(functools.partial(_backends, engine=engine)))
+    start, llm = time.perf_counter(), _start(folder, engine, options)
+    pipe.send((*llm.apply_model(functools.partial(_backends, engine=engine)), round(time.perf_counter() - start)))
     for (_, requests, _), seed, profiles in iter(pipe.recv, None):
         torch.manual_seed(seed)
         prompts = [{"prompt_token_ids": torch.randint(_PROMPT_VOCABULARY, (n,)).tolist()} for n, _ in requests]
@@ -138,28 +151,32 @@ def serve(folder: str, engine: Engine, options: dict[str, Any], pipe: Connection
             pipe.send((time.perf_counter() - start, [result.outputs[0].token_ids[0] for result in results]))
 
 
-def _spawn(program: Any, folder: Path, name: str, options: dict[str, Any], **variables: str) -> Connection:
+def _spawn(program: Any, folder: Path, name: str, options: dict[str, Any], caches: Path) -> Connection:
     context, engine = multiprocessing.get_context("spawn"), ENGINES[name]
     ours, theirs = context.Pipe()
+    variables = {variable: str(caches / str(list(ENGINES).index(name)) / variable) for variable in _CACHES}
     with theirs, mock.patch.dict(os.environ, LOOPBACK | variables, MXFP4_GEMM_VLLM=engine.mode):
         context.Process(target=program, args=(str(folder), engine, options, theirs), daemon=True).start()
     return ours
 
 
-def measure_loading(folder: Path, names: list[str], options: dict[str, Any]) -> dict[str, Any]:
-    """One engine at a time, first with an empty cache of kernels. The files are in the system's cache both times."""
-    seconds: dict[str, dict[str, float]] = {"Cold cache": {}, "Warm cache": {}}
-    for name in names:
-        with tempfile.TemporaryDirectory() as cache:
-            for label, row in seconds.items():
-                row[name] = round(_spawn(load, folder, name, options, **dict.fromkeys(_CACHES, cache)).recv(), 1)
-                print(f"{name}, {label.lower()}: loaded in {row[name]} s", flush=True)
+def measure_loading(folder: Path, names: list[str], options: dict[str, Any], caches: Path) -> dict[str, Any]:
+    """One engine at a time, first with empty caches. The files are in the system's cache both times."""
+    turns = [(name, state, _spawn(load, folder, name, options, caches)) for name in names for state in ("cold", "warm")]
+    for *_, pipe in turns:
+        pipe.recv()
+    seconds: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, state, pipe in turns:
+        pipe.send(None)
+        for label, taken in zip(("Loading", "Loading and warming up"), pipe.recv(), strict=True):
+            seconds[f"{label}, {state}"][name] = round(taken, 1)
+            print(f"{name}: {label}, {state}: {taken:.1f} s", flush=True)
     return {"seconds_to_load": seconds}
 
 
-def measure_rates(folder: Path, names: list[str], options: dict[str, Any]) -> dict[str, Any]:
-    pipes = {name: _spawn(serve, folder, name, options) for name in names}
-    backends = {name: pipe.recv() for name, pipe in pipes.items()}
+def measure_rates(folder: Path, names: list[str], options: dict[str, Any], caches: Path) -> dict[str, Any]:
+    pipes = {name: _spawn(serve, folder, name, options, caches) for name in names}
+    started = {name: pipe.recv() for name, pipe in pipes.items()}
     for pipe in pipes.values():
         pipe.send((CHECK, 0, False))
     first = {name: torch.tensor(pipe.recv()[1]) for name, pipe in pipes.items()}
@@ -183,7 +200,8 @@ def measure_rates(folder: Path, names: list[str], options: dict[str, Any]) -> di
     for pipe in pipes.values():
         pipe.send(None)
     return {
-        "backends": backends,
+        "backends": {name: backend for name, (backend, _) in started.items()},
+        "seconds_to_start": {name: seconds for name, (_, seconds) in started.items()},
         "tokens_a_second": rates,
         "tokens_a_gpu_second": on_gpu,
         "first_tokens_as_stock": agreement,
@@ -208,7 +226,7 @@ def tables(results: dict[str, Any]) -> list[str]:
     found = [_rates_table(title, results[key]) for key, title in titles.items() if key in results]
     if seconds := results.get("seconds_to_load"):
         rows = [[label, *map(str, row.values())] for label, row in seconds.items()]
-        found.append(report.markdown(["Seconds to load", *seconds["Cold cache"]], rows))
+        found.append(report.markdown(["Seconds to load", *seconds["Loading, cold"]], rows))
     return found
 
 
@@ -238,7 +256,7 @@ def main() -> None:
             write_model(MODELS[arguments.model], folder, "cuda")
             torch.cuda.empty_cache()
         for name in [arguments.only] if arguments.only else measures:
-            results |= measures[name](folder, arguments.engines, arguments.options)
+            results |= measures[name](folder, arguments.engines, arguments.options, Path(scratch, name))
             path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
     print(*tables(results), sep="\n")
 
