@@ -168,10 +168,10 @@ class Dense(Served):
         self._kind = kind
         self.storage.replace(layer, self.storage.data, data)
         self.storage.replace(layer, self.storage.scales, scales)
-        del data, scales
-        self._check_bytes(layer)
         # Not the parameters themselves, which an engine may move off the GPU before the warm-up.
-        weight = mx.Weight.from_parts(*(part.data for part in self._pair(layer)), kind)
+        data, scales = (part.data for part in self._pair(layer))
+        self._check_bytes(layer)
+        weight = mx.Weight.from_parts(data, scales, kind)
         self._session.loaded(self.name, (kind, self.likeness(layer)), lambda: self._warm_up(layer, weight))
 
     def __call__(self, layer: Any, x: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
