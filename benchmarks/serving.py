@@ -224,9 +224,11 @@ def _rates_table(title: str, rates: dict[str, dict[str, int]]) -> str:
 def tables(results: dict[str, Any]) -> list[str]:
     titles = {"tokens_a_second": "Tokens a second", "tokens_a_gpu_second": "Tokens a second of the GPU's work"}
     found = [_rates_table(title, results[key]) for key, title in titles.items() if key in results]
-    if seconds := results.get("seconds_to_load"):
-        rows = [[label, *map(str, row.values())] for label, row in seconds.items()]
-        found.append(report.markdown(["Seconds to load", *seconds["Loading, cold"]], rows))
+    seconds = {"The whole start, cold": results.get("seconds_to_start")} | results.get("seconds_to_load", {})
+    if rows := {label: row for label, row in seconds.items() if row}:
+        names = list(dict.fromkeys(name for row in rows.values() for name in row))
+        cells = [[label, *(str(row.get(name, "")) for name in names)] for label, row in rows.items()]
+        found.append(report.markdown(["Seconds", *names], cells))
     return found
 
 

@@ -174,9 +174,13 @@ def test_serving_is_compared_with_the_better_stock_engine_at_each_load():
 
 
 def test_the_performance_page_shows_the_committed_results():
-    results, layers, costs, portable, served, trained = (
+    results, layers, costs, portable, trained = (
         json.loads((ROOT / f"benchmarks/results/nvidia-h100-80gb-hbm3{run}.json").read_text())
-        for run in ("", "-experts", "-costs", "-portable", "-serving", "-training")
+        for run in ("", "-experts", "-costs", "-portable", "-training")
+    )
+    (gpt_oss, _, starts), (qwen, *_) = (
+        serving.tables(json.loads((ROOT / f"benchmarks/results/nvidia-h200-serving-{model}.json").read_text()))
+        for model in serving.MODELS
     )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
@@ -187,7 +191,9 @@ def test_the_performance_page_shows_the_committed_results():
             for table in (expert_report.headline, expert_report.by_peer, expert_report.preparation)
         ),
         expert_report.growth(layers["tokens"]),
-        *serving.tables(served),
+        gpt_oss,
+        qwen,
+        starts,
         training.summary(trained),
         *report.costs(costs["costs"]).split("\n\n")[:-1],
     ):
