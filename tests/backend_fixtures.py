@@ -1,6 +1,7 @@
 """Fixtures for the tests that run on every backend that the machine has."""
 
 import contextlib
+import os
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,6 +17,7 @@ from mxfp4_gemm.runtime import compat, planning, routine
 CUDA = torch.device("cuda", 0)
 NATIVE = backends.name_for(CUDA) if torch.cuda.is_available() else None
 ON_GPU = sorted({NATIVE, "portable"}) if NATIVE else []
+INTERPRETS, INTERPRETED_UNITS = os.environ.get("MXFP4_TEST_PTX") == "1", 12
 
 
 class Backend(NamedTuple):
@@ -32,6 +34,23 @@ def plan_of(problem, target):
     return backends.module_of(target).plan(problem, target, planning.choose_config(problem, target))
 
 
+def _members(name, kind, value):
+    if isinstance(kind, tuple):
+        names = (f"{name}.{field}" for field in getattr(value, "_fields", range(len(value))))
+        return [leaf for member in zip(names, kind, value, strict=True) for leaf in _members(*member)]
+    return [] if kind == "constexpr" else [(name, kind, value)]
+
+
+def run_time_arguments(compiled, values):
+    """Each one's name, type and value. Triton passes a tuple as its members, less those that it compiled in."""
+    return [leaf for name, kind in compiled.src.signature.items() for leaf in _members(name, kind, values[name])]
+
+
+def vendor_gemm(x, w, sums):
+    assert x.dtype == w.dtype and x.itemsize == 2 and sums.dtype == torch.float32
+    sums.copy_(x.double() @ w.double().T)
+
+
 def _poisoned(tensor):
     return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
@@ -39,13 +58,14 @@ def _poisoned(tensor):
 @contextlib.contextmanager
 def poisoned_allocations():
     """torch.empty fills its result with NaN or 255, so that reading or returning unwritten memory shows."""
+    before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     empty = compat.empty_on_gpu  # which that setting doesn't reach
     try:
         with mock.patch.object(compat, "empty_on_gpu", lambda *arguments: _poisoned(empty(*arguments))):
             yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(before, warn_only=True)
 
 
 @pytest.fixture(autouse=True)
@@ -72,10 +92,24 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
-def hopper(monkeypatch):
-    if NATIVE != "hopper":
-        pytest.skip("needs a Hopper GPU")
-    yield from _select("hopper", monkeypatch)
+def interpreted_hopper():
+    """The launches of a small Hopper, whose PTX runs on the CPU."""
+    import offline
+    from ptx.device import interpreted
+
+    with interpreted(offline.target_named("sm_90")._replace(units=INTERPRETED_UNITS)) as runs:
+        yield runs
+
+
+@pytest.fixture
+def hopper(request, monkeypatch):
+    if INTERPRETS:
+        request.getfixturevalue("interpreted_hopper")
+        yield Backend("hopper", torch.device("cpu"))
+    elif NATIVE == "hopper":
+        yield from _select("hopper", monkeypatch)
+    else:
+        pytest.skip("needs a Hopper GPU, or MXFP4_TEST_PTX=1")
 
 
 @pytest.fixture
@@ -86,8 +120,10 @@ def portable(monkeypatch):
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(request, monkeypatch):
     """Each launch on the GPU, with its compiled kernel."""
+    if INTERPRETS and "hopper" in request.fixturenames:
+        return request.getfixturevalue("interpreted_hopper")
     from mxfp4_gemm.runtime import launch
 
     seen, start = [], launch.start

@@ -6,9 +6,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 import offline
+from backend_fixtures import poisoned_allocations, run_time_arguments, vendor_gemm
 from mxfp4_gemm.gemm import route
 from mxfp4_gemm.runtime import launch
 
@@ -45,30 +45,6 @@ class Run(NamedTuple):
         return metadata["vgpr_spill_count"] + metadata["sgpr_spill_count"]
 
 
-def _run_time_arguments(name, kind, value):
-    """Triton passes a tuple as its members, less those that it compiled in."""
-    if isinstance(kind, tuple):
-        names = (f"{name}.{field}" for field in getattr(value, "_fields", range(len(value))))
-        return [leaf for member in zip(names, kind, value, strict=True) for leaf in _run_time_arguments(*member)]
-    return [] if kind == "constexpr" else [(name, kind, value)]
-
-
-@contextlib.contextmanager
-def _poisoned_allocations():
-    """In this mode torch fills every new tensor with NaN, or with 255."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
-
-
-def vendor_gemm(x, w, sums):
-    assert x.dtype == w.dtype and x.itemsize == 2 and sums.dtype == torch.float32
-    sums.copy_(x.double() @ w.double().T)
-
-
 def routes(step):
     return step.kernel.fn.__module__ == route.__name__
 
@@ -84,9 +60,7 @@ def interpreted(target, edit=None, most_workgroups=None):
 
     def start(step, tensors):
         compiled = offline.compile_launch(step, tensors, target.arch)
-        values = launch.bind(step, tensors)
-        signature = compiled.src.signature.items()
-        arguments = [leaf for name, kind in signature for leaf in _run_time_arguments(name, kind, values[name])]
+        arguments = run_time_arguments(compiled, launch.bind(step, tensors))
         text = edit(compiled.asm["amdgcn"]) if edit else compiled.asm["amdgcn"]
         count = math.prod(step.grid)
         # Last first: no kernel may count on the order of its workgroups.
@@ -98,7 +72,7 @@ def interpreted(target, edit=None, most_workgroups=None):
         paths = [(each * count / len(chosen), path) for path, each in counts.paths.items()]
         runs.append(Run(step, compiled, counts.instructions, counts.round_trips, *moved, paths))
 
-    with offline.pretend(target, start, vendor_gemm), _poisoned_allocations():
+    with offline.pretend(target, start, vendor_gemm), poisoned_allocations():
         yield runs
 
 

@@ -9,7 +9,7 @@ import calls
 import expert_layers
 import mxfp4_gemm
 import oracle
-from backend_fixtures import plan_of
+from backend_fixtures import INTERPRETS, plan_of
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.runtime import planning, routine
@@ -147,6 +147,7 @@ def test_odd_shapes_at_each_new_m_of_a_size_class(hopper, quantize_input):
         oracle.assert_close(y, expected[:m], magnitude[:m])
 
 
+@pytest.mark.skipif(INTERPRETS, reason="the interpreter has no streams")
 @pytest.mark.parametrize("m", [16, 200])
 def test_shared_tiles_on_streams_that_compete_for_the_chip(hopper, m):
     """Programs wait for each other's sums, in scratch that other calls have just used."""
