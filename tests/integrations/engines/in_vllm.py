@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import forks
 import torch
@@ -47,9 +48,8 @@ class Probe:
     """vLLM mixes this into each worker."""
 
     def watch(self):
-        from mxfp4_engines.session import Session
-
-        assert not Session.postponed, "the engine has started without its warm-ups"
+        if ours := sys.modules.get("mxfp4_engines.session"):  # a stock engine lacks it
+            assert not ours.Session.postponed, "the engine has started without its warm-ups"
         self.logits, self.compiled = [], []
         self.get_model().logits_processor.register_forward_hook(lambda *seen: self.logits.append(seen[2]))
         if not ON_CPU:
