@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tune_table
+from interpreters import deterministic
 from mxfp4_gemm import backends
 from mxfp4_gemm.backends import tuning
 from mxfp4_gemm.formats.sizes import next_power_of_two
@@ -34,23 +35,6 @@ def plan_of(problem, target):
     return backends.module_of(target).plan(problem, target, planning.choose_config(problem, target))
 
 
-def _members(name, kind, value):
-    if isinstance(kind, tuple):
-        names = (f"{name}.{field}" for field in getattr(value, "_fields", range(len(value))))
-        return [leaf for member in zip(names, kind, value, strict=True) for leaf in _members(*member)]
-    return [] if kind == "constexpr" else [(name, kind, value)]
-
-
-def run_time_arguments(compiled, values):
-    """Each one's name, type and value. Triton passes a tuple as its members, less those that it compiled in."""
-    return [leaf for name, kind in compiled.src.signature.items() for leaf in _members(name, kind, values[name])]
-
-
-def vendor_gemm(x, w, sums):
-    assert x.dtype == w.dtype and x.itemsize == 2 and sums.dtype == torch.float32
-    sums.copy_(x.double() @ w.double().T)
-
-
 def _poisoned(tensor):
     return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
@@ -58,14 +42,12 @@ def _poisoned(tensor):
 @contextlib.contextmanager
 def poisoned_allocations():
     """torch.empty fills its result with NaN or 255, so that reading or returning unwritten memory shows."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    empty = compat.empty_on_gpu  # which that setting doesn't reach
-    try:
-        with mock.patch.object(compat, "empty_on_gpu", lambda *arguments: _poisoned(empty(*arguments))):
-            yield
-    finally:
-        torch.use_deterministic_algorithms(before, warn_only=True)
+    empty = compat.empty_on_gpu  # which the deterministic mode doesn't reach
+    with (
+        deterministic(warn_only=True),
+        mock.patch.object(compat, "empty_on_gpu", lambda *arguments: _poisoned(empty(*arguments))),
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)

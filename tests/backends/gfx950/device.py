@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import offline
-from backend_fixtures import poisoned_allocations, run_time_arguments, vendor_gemm
+from interpreters import deterministic, run_time_arguments, vendor_gemm
 from mxfp4_gemm.gemm import route
 from mxfp4_gemm.runtime import launch
 
@@ -72,7 +72,7 @@ def interpreted(target, edit=None, most_workgroups=None):
         paths = [(each * count / len(chosen), path) for path, each in counts.paths.items()]
         runs.append(Run(step, compiled, counts.instructions, counts.round_trips, *moved, paths))
 
-    with offline.pretend(target, start, vendor_gemm), poisoned_allocations():
+    with offline.pretend(target, start, vendor_gemm), deterministic():
         yield runs
 
 

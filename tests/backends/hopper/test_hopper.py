@@ -112,7 +112,7 @@ def test_odd_shapes_under_every_partition(hopper, force_config, tile):
             mxfp4_gemm.matmul, x[rows], weight, quantize_input=calls.QUANTIZE_INPUT[mode], dtype=torch.float32
         )
         y = call()
-        assert INTERPRETS or all(torch.equal(call(), y) for _ in range(3))  # its order of threads never changes
+        assert all(torch.equal(call(), y) for _ in range(3))
         oracle.assert_close(y, expected[rows], magnitude[rows])
     assert kinds >= {(False, False), (True, False), (True, True)}
 

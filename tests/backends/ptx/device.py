@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import offline
-from backend_fixtures import poisoned_allocations, run_time_arguments, vendor_gemm
+from interpreters import deterministic, run_time_arguments, vendor_gemm
 from mxfp4_gemm.runtime import launch
 
 from . import machine
@@ -48,5 +48,5 @@ def interpreted(target, edit=lambda ptx: ptx):
         machine.run(edit(compiled.asm["ptx"]), step.grid, arguments, memory, threads, compiled.metadata.shared)
         runs.append((step, compiled))
 
-    with offline.pretend(target, start, vendor_gemm), poisoned_allocations():
+    with offline.pretend(target, start, vendor_gemm), deterministic():
         yield runs
