@@ -34,20 +34,20 @@ class _Compiler:
     def __init__(self) -> None:
         self.jobs: dict[Hashable, Job | None] = {}  # None for what Triton's cache has
         self._sender = futures.ThreadPoolExecutor(1)  # as a pipe holds few jobs
-        self._process: Any = None
+        self.process: Any = None
 
     def send(self, job: Job) -> None:
-        if self._process is None:
+        if self.process is None:
             command, nowhere = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)], subprocess.DEVNULL
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
-        self._sender.submit(self._process.stdin.write, pickle.dumps(job))
-        self._sender.submit(self._process.stdin.flush)
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+        self._sender.submit(self.process.stdin.write, pickle.dumps(job))
+        self._sender.submit(self.process.stdin.flush)
 
     def finish(self) -> None:
         self._sender.shutdown()
-        if self._process:
+        if self.process:
             # It may not see its input end, as a forked child of ours would hold the pipe.
-            self._process.communicate(pickle.dumps(None))
+            self.process.communicate(pickle.dumps(None))
 
 
 _lock = threading.Lock()
@@ -75,5 +75,5 @@ def wait() -> None:
 def wait_if_submitted(kernel: Any, arguments: dict[str, Any]) -> None:
     """So that a launch doesn't compile its kernel a second time."""
     compiler = _compilers and _compilers.get(os.getpid())
-    if compiler and compiler.jobs.get(compat.kernel_key(kernel, arguments)):
+    if compiler and compiler.process and compiler.jobs.get(compat.kernel_key(kernel, arguments)):
         wait()
