@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from gfx950.errors import Unsupported
+
 from . import values
-from .state import LANES, WARP, WARPGROUP, Unsupported
+from .state import LANES, WARP, WARPGROUP
 
 _SMALLEST_NORMAL = 2.0**-126
-_ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _ORDERS = {"eq": np.equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _ORDERS |= {"ne": lambda a, b: (a < b) | (a > b), "nan": lambda a, b: (a != a) | (b != b)}
-_ORDERS |= {"num": lambda a, b: (a == a) & (b == b)}
 
 
 def _quotient(a, b):
@@ -33,12 +33,7 @@ _PLAIN = {
     "xor": np.bitwise_xor,
     "not": np.invert,
     "ex2": np.exp2,
-    "lg2": np.log2,
-    "rcp": np.reciprocal,
-    "sqrt": np.sqrt,
     "rsqrt": lambda a: a**-0.5,
-    "tanh": np.tanh,
-    "copysign": lambda a, b: np.copysign(b, a),
 }
 _KEEPING_NAN = {"min": np.minimum, "max": np.maximum}
 
@@ -94,19 +89,12 @@ def mov(group, modifiers, result, source):
 
 def cvt(group, modifiers, result, *sources):
     to, kind = filter(values.is_type, modifiers)
-    if {"rz", "rm", "rp", "sat", "relu"} & {*modifiers}:
+    if {*modifiers} - {to, kind, "rn", "satfinite"}:
         raise Unsupported("a modifier")
     value = (
         group.read(sources[0], kind) if len(sources) == 1 else np.stack([group.read(s, kind) for s in sources[::-1]])
     )
-    for rounding in _ROUNDINGS.keys() & {*modifiers}:
-        value = _ROUNDINGS[rounding](value)
-    if values.is_float(to):
-        value = value.astype(np.float64)
-    elif values.is_float(kind):
-        limits = np.iinfo(values.decode(group.bits("0"), to).dtype)
-        value = np.nan_to_num(value).clip(limits.min, limits.max)
-    group.write(result, to, value)
+    group.write(result, to, value.astype(np.float64) if values.is_float(to) else value)
 
 
 def setp(group, modifiers, results, first, second, other=None):
@@ -130,35 +118,14 @@ def _shift(function):
     return run
 
 
-def _words(group, low, high):
-    return group.read(low, "u32").astype(np.uint64) | group.bits(high) << np.uint64(32)
-
-
-def shf(group, modifiers, result, low, high, distance):
-    distance = group.read(distance, "u32")
-    distance = distance % 32 if "wrap" in modifiers else distance.clip(0, 32)
-    group.write(result, "u32", _words(group, low, high) >> (32 - distance if modifiers[0] == "l" else distance))
-
-
 def bfe(group, modifiers, result, source, start, length):
     value, bits = group.read(source, modifiers[-1]), values.width(modifiers[-1])
     start, length = (group.read(each, "u8").astype(value.dtype) for each in (start, length))
     group.write(result, modifiers[-1], value >> start << (bits - length) >> (bits - length))
 
 
-def bfi(group, modifiers, result, field, source, start, length):
-    start, length = (group.read(each, "u8").astype(np.uint64) for each in (start, length))
-    mask = (np.uint64(1) << length) - np.uint64(1) << start
-    group.set_bits(result, group.bits(source) & ~mask | group.bits(field) << start & mask)
-
-
-def _by_integer(function):
-    def run(group, modifiers, result, source):
-        bits = values.width(modifiers[-1])
-        found = [function(each, bits) for each in group.read(source, f"u{bits}").tolist()]
-        group.set_bits(result, np.array(found, np.uint64))
-
-    return run
+def popc(group, modifiers, result, source):
+    group.write(result, "u32", np.array([each.bit_count() for each in group.read(source, modifiers[-1]).tolist()]))
 
 
 def lop3(group, modifiers, result, *sources):
@@ -173,7 +140,8 @@ def prmt(group, modifiers, result, low, high, selector):
         raise Unsupported("a mode")
     places = np.arange(4, dtype=np.uint64)[:, None]
     choices = group.bits(selector) >> 4 * places
-    picked = _words(group, low, high) >> 8 * (choices & 7) & 255
+    words = group.read(low, "u32").astype(np.uint64) | group.bits(high) << np.uint64(32)
+    picked = words >> 8 * (choices & 7) & 255
     group.set_bits(result, (np.where(choices & 8, (picked >> 7) * 255, picked) << 8 * places).sum(0))
 
 
@@ -215,14 +183,6 @@ def elect(group, modifiers, results, members):
 
 
 INSTRUCTIONS = {name: _plain(name) for name in _PLAIN}
-INSTRUCTIONS |= {
-    each.__name__: each for each in (mov, cvt, setp, selp, shf, bfe, bfi, lop3, prmt, shfl, vote, redux, elect)
-}
-INSTRUCTIONS |= {
-    "cvta": mov,
-    "shl": _shift(np.left_shift),
-    "shr": _shift(np.right_shift),
-    "popc": _by_integer(lambda value, bits: value.bit_count()),
-    "clz": _by_integer(lambda value, bits: bits - value.bit_length()),
-    "brev": _by_integer(lambda value, bits: int(f"{value:0{bits}b}"[::-1], 2)),
-}
+_NAMED = mov, cvt, setp, selp, bfe, popc, lop3, prmt, shfl, vote, redux, elect
+INSTRUCTIONS |= {each.__name__: each for each in _NAMED}
+INSTRUCTIONS |= {"cvta": mov, "shl": _shift(np.left_shift), "shr": _shift(np.right_shift)}

@@ -4,11 +4,18 @@ import itertools
 
 import numpy as np
 
-from . import arithmetic, matrix, source, transfer
-from .state import WARP, WARPGROUP, Block, Fault, Unsupported, Warpgroup
+from gfx950.errors import Fault, Unsupported
 
-_INSTRUCTIONS = arithmetic.INSTRUCTIONS | transfer.INSTRUCTIONS | matrix.INSTRUCTIONS
-_NO_EFFECT = {"createpolicy", "fence", "griddepcontrol", "membar", "prefetch", "setmaxnreg"}
+from . import arithmetic, matrix, source, transfer
+from .state import WARP, WARPGROUP, Block, Warpgroup
+
+
+def _trap(group, modifiers):
+    raise Fault("the kernel trapped")
+
+
+_INSTRUCTIONS = arithmetic.INSTRUCTIONS | transfer.INSTRUCTIONS | matrix.INSTRUCTIONS | {"trap": _trap}
+_NO_EFFECT = {"createpolicy", "fence", "griddepcontrol", "prefetch", "setmaxnreg"}
 # The threads that must all have come to an instruction.
 _TOGETHER = dict.fromkeys(("bar", "barrier", "elect", "ldmatrix", "mma", "redux", "shfl", "stmatrix", "vote"), WARP)
 _TOGETHER["wgmma"] = WARPGROUP
@@ -42,18 +49,14 @@ def _advance(group, instructions, place):
             return place != start
         group.active = threads & group.read(guard, "pred") if guard else threads
         group.is_whole, place = whole and not guard, place + 1
-        if name == "trap" and group.active.any():
-            raise Fault("the kernel trapped")
-        if name in ("bra", "brx", "ret", "exit"):
+        if name in ("bra", "ret"):
             group.places[threads] = place
             if name == "bra":
                 group.places[group.active] = operands[-1]
-            elif name == "brx":
-                group.places[group.active] = np.array(operands[-1])[group.read(operands[0], "u32")[group.active]]
             else:
                 group.alive = group.alive & ~group.active
             return True
-        if name not in _NO_EFFECT and name != "trap" and (not guard or group.active.any()):
+        if name not in _NO_EFFECT and (not guard or group.active.any()):
             _execute(group, instruction)
         if group.yields or place in meeting or (name.startswith("bar") and (group.asleep & threads).any()):
             group.places[threads] = place

@@ -4,8 +4,10 @@ import re
 
 import numpy as np
 
+from gfx950.errors import Fault, Unsupported
+
 from . import values
-from .state import WARP, WARPGROUP, Fault, Unsupported
+from .state import WARP, WARPGROUP
 from .transfer import VECTOR, swizzled
 
 _WARPS, _ROW_BYTES = WARPGROUP // WARP, 32  # of either operand, in one instruction

@@ -14,7 +14,7 @@ class Instruction(NamedTuple):
     guard: str | None
     name: str
     modifiers: list[str]
-    operands: list  # a vector or an address is a list. A branch has its targets' places
+    operands: list  # a vector or an address is a list. A branch has its target's place
     text: str
 
 
@@ -30,23 +30,20 @@ def _operand(text):
 @functools.lru_cache(8)
 def parse(ptx):
     head, body = _NOISE.sub("", ptx).partition(".section")[0].split(".entry")[1].split("{", 1)
-    instructions, branches, scopes, label = [], [], [{}], None
+    instructions, branches, scopes = [], [], [{}]
     for brace, name, text in _TOKEN.findall(body):
         if brace:  # inline assembly repeats its labels, each time in a scope of its own
             scopes = [*scopes, {}] if brace == "{" else scopes[:-1]
         elif name:
-            scopes[-1][label := name] = len(instructions)
-        elif text.startswith(".branchtargets"):
-            scopes[-1][label] = re.findall(r"\$\w+", text)
+            scopes[-1][name] = len(instructions)
         elif not text.startswith("."):
             guard, opcode, operands = _STATEMENT.match(text).groups()
             opcode, *modifiers = opcode.split(".")
             instructions.append(
                 Instruction(guard, opcode, modifiers, [*map(_operand, _OPERAND.findall(operands))], text)
             )
-            if opcode in ("bra", "brx"):
+            if opcode == "bra":
                 branches.append((instructions[-1].operands, scopes))
     for operands, visible in branches:
-        target = next(scope[operands[-1]] for scope in reversed(visible) if operands[-1] in scope)
-        operands[-1] = [visible[0][each] for each in target] if isinstance(target, list) else target
+        operands[-1] = next(scope[operands[-1]] for scope in reversed(visible) if operands[-1] in scope)
     return Kernel(re.findall(r"\w+_param_\d+", head), instructions)

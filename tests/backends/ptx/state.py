@@ -5,6 +5,8 @@ import dataclasses
 
 import numpy as np
 
+from gfx950.errors import Fault, Unsupported
+
 from . import values
 
 WARP, WARPGROUP = 32, 128
@@ -12,14 +14,6 @@ LANES = np.arange(WARPGROUP)
 POISON = 0xFF  # NaN in every float type
 _UNWRITTEN = np.full(WARPGROUP, 2**64 - 1, np.uint64)
 _SHARED_START = 1024  # the driver's own bytes come first
-
-
-class Unsupported(Exception):
-    """An instruction that the interpreter does not model."""
-
-
-class Fault(Exception):
-    """The kernel did something that is wrong on the hardware."""
 
 
 class Memory:
@@ -82,9 +76,8 @@ class Warpgroup:
         self.block, threads = block, first_thread + LANES
         given = block.specials | {"%tid.x": threads, "%laneid": LANES % WARP}
         self._registers = {name: np.broadcast_to(value, WARPGROUP).astype(np.uint64) for name, value in given.items()}
-        self.exists = threads < block.threads
         self.places = np.zeros(WARPGROUP, int)  # of each thread's next instruction
-        self.alive, self.asleep = self.exists.copy(), np.zeros(WARPGROUP, bool)
+        self.alive, self.asleep = threads < block.threads, np.zeros(WARPGROUP, bool)
         self.active, self.is_whole = self.alive, False  # the threads that run the current instruction
         self.yields = False  # others should run before it goes on
         self.copies, self.products = [[]], [[]]  # in flight, by committed group

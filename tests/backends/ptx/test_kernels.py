@@ -13,10 +13,10 @@ from backend_fixtures import Backend
 pytest.importorskip("triton")
 
 import offline
+from gfx950.errors import Fault
 from mxfp4_gemm.backends.hopper.config import Config
 
 from .device import interpreted
-from .state import Fault
 
 H100 = offline.target_named("sm_90")._replace(units=7)  # so that small calls have waves and share tiles
 HOPPER = Backend("hopper", torch.device("cpu"))

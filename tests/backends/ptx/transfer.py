@@ -4,13 +4,15 @@ An asynchronous copy spoils its target at once, and lands only when it is waited
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gfx950.errors import Unsupported
+
 from . import values
 from .arithmetic import halves
-from .state import LANES, POISON, WARP, WARPGROUP, Mbarrier, Unsupported
+from .state import LANES, POISON, WARP, WARPGROUP, Mbarrier
 
 VECTOR = 16  # bytes
 
@@ -40,8 +42,16 @@ def _access(group, modifiers, address, registers):
         registers, kind = halves(registers), "b64"
     memory = group.block.shared if shared else group.block.memory
     registers = registers if isinstance(registers, list) else [registers]
-    unsigned = np.dtype(f"{'i' if kind[0] == 's' else 'u'}{values.width(kind) // 8}")
-    return memory, group.address(address, shared)[group.active], registers, unsigned
+    dtype = np.dtype(f"{'i' if kind[0] == 's' else 'u'}{values.width(kind) // 8}")
+    return memory, group.address(address, shared)[group.active], registers, dtype
+
+
+def _receive(group, registers, data):
+    """`data` is (register, active thread)."""
+    found = np.zeros((len(registers), WARPGROUP), np.uint64)
+    found[:, group.active] = data
+    for register, each in zip(registers, found, strict=True):
+        group.set_bits(register, each)
 
 
 def ld(group, modifiers, results, address, policy=None):
@@ -50,10 +60,7 @@ def ld(group, modifiers, results, address, policy=None):
             results, modifiers[-1].replace("f", "b"), np.full(WARPGROUP, group.block.parameters[address[0]])
         )
     memory, addresses, results, kind = _access(group, modifiers, address, results)
-    found = np.zeros((len(results), WARPGROUP), np.uint64)
-    found[:, group.active] = memory.load(addresses, len(results) * kind.itemsize).view(kind).T
-    for result, each in zip(results, found, strict=True):
-        group.set_bits(result, each)
+    _receive(group, results, memory.load(addresses, len(results) * kind.itemsize).view(kind).T)
     group.yields = "gpu" in modifiers  # it may be polling
 
 
@@ -88,11 +95,8 @@ def _matrices(group, modifiers, address, count):
 
 
 def ldmatrix(group, modifiers, results, address):
-    found = np.zeros((len(results), WARPGROUP), np.uint64)
     data = group.block.shared.load(_matrices(group, modifiers, address, len(results)), 2)
-    found[:, group.active] = data.reshape(len(results), -1).view(np.uint32)
-    for result, each in zip(results, found, strict=True):
-        group.set_bits(result, each)
+    _receive(group, results, data.reshape(len(results), -1).view(np.uint32))
 
 
 def stmatrix(group, modifiers, address, sources):
@@ -110,7 +114,7 @@ def _mbarrier(group, address):
 
 
 def _copy_box(group, target, source, barrier):
-    box: Any = list(group.block.parameters.values())[group.uniform(source[0])]
+    box = list(group.block.parameters.values())[group.uniform(source[0])]
     rows = group.uniform(source[2], "s32") + np.arange(box.box_rows)[:, None]
     columns = group.uniform(source[1], "s32") * box.item_bytes + np.arange(0, box.box_bytes, VECTOR)
     inside = (rows >= 0) & (rows < box.rows) & (columns >= 0) & (columns < box.row_bytes)
