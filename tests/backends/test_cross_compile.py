@@ -1,7 +1,9 @@
 """With no GPU, real plans compile for each architecture. `gfx950/` goes further, and runs its machine code."""
 
 import dataclasses
+import importlib
 import json
+import pkgutil
 import re
 
 import pytest
@@ -23,6 +25,7 @@ from mxfp4_gemm.backends import hopper, tuning
 from mxfp4_gemm.backends.hopper.heuristic import TILES
 from mxfp4_gemm.ops.backward import input_gradient
 from mxfp4_gemm.runtime import launch
+from mxfp4_gemm.runtime.compiler_process import settle_cache_key
 
 SMALL_SHAPES = [(4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536)]
 MATRIX_INSTRUCTIONS = {
@@ -207,12 +210,25 @@ def test_cublas_never_gets_row_factors_with_an_fp32_result():
     [
         (("mma", 32, 512), False, "mma needs"),
         (("mma", 8, 512), True, "another order"),
-        (("fp8", 224, 128, 2), False, "powers of two"),
+        (("fp8", 256, 128, 2), False, "registers"),
     ],
 )
 def test_a_tile_that_its_route_cannot_run_is_illegal(config, batch_invariant, reason):
     problem = dataclasses.replace(tuning.example("w4a4", "tiled", 4, 256, 4096), batch_invariant=batch_invariant)
     assert reason in hopper.why_illegal(hopper.Config(*config), problem, H100)
+
+
+def test_a_kernels_key_in_the_disk_cache_is_the_same_in_every_process():
+    """Triton 3.6 hashes constants of one name in the order of their modules' addresses, so they must be equal."""
+    package = importlib.import_module("mxfp4_gemm.gemm")
+    names = (module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."))
+    found = (pair for module in map(importlib.import_module, names) for pair in vars(module).items())
+    kernels = {name: value for name, value in found if name.endswith("_kernel")}
+    assert "hopper_kernel" in kernels
+    for kernel in kernels.values():
+        settle_cache_key(kernel)
+        constants = {(name, str(value)) for (name, _), (value, _) in kernel.used_global_vals.items()}
+        assert sorted(constants) == sorted(dict(constants).items())
 
 
 def test_tritons_compile_hooks_can_describe_a_hopper_launch():

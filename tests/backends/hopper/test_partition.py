@@ -23,7 +23,8 @@ def test_the_runs_cover_every_step_evenly_and_few_share_a_tile(rows, columns, st
     problem = tuning.example("weight_only", "tiled", 16 * rows, 64 * columns, 128 * steps)
     grid = grid_of(config, problem, H100, rows)
     work = grid.partition
-    runs = [work.length + (program < work.longer) for program in range(work.stream_k_programs)]
+    programs, left = work.stream_k_programs, work.length * work.stream_k_programs + work.longer
+    runs = [(program + 1) * left // programs - program * left // programs for program in range(programs)]
     assert work.stream_k_programs <= grid.programs <= H100.units * resident and work.longer < work.stream_k_programs
     assert work.waves * grid.programs * steps + sum(runs) == rows * columns * steps
     ends = [0, *itertools.accumulate(runs)]

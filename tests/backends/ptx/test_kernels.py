@@ -29,8 +29,10 @@ BF16, FP16 = calls.HALVES
         ("weight_only", "prepared", BF16, Config("mma", 16, 512, splits=3)),
         ("weight_only", "prepared", FP16, Config("bf16", 48, 256, splits=3, stages=4)),
         ("weight_only", "prepared", BF16, Config("bf16", 160, 128, groups=2, splits=2, stages=4)),
+        ("weight_only", "prepared", BF16, Config("bf16", 112, 256, groups=2, splits=4)),
         ("w4a4", "shuffled", BF16, Config("bf16", 32, 256, groups=2, splits=2)),
         ("w4a4", "prepared", BF16, Config("fp8", 160, 128, groups=2, splits=2, stages=5)),
+        ("w4a4", "prepared", BF16, Config("fp8", 192, 128, groups=2, splits=2, stages=5)),
         ("w4a8", "prepared", BF16, Config("fp8_fast", 96, 256, groups=2, splits=2, stages=4)),
     ],
     ids=lambda value: "-".join(map(str, value[:2])) if isinstance(value, Config) else None,
@@ -72,10 +74,11 @@ def test_the_portable_kernel_as_other_chips_compile_it(arch, mode, rows, dtype):
     [
         (r"mbarrier\.try_wait\S+ (\w+),.*?;", r"mov.pred \1, 1;", (AssertionError, Fault), None),
         (r"(wgmma\.wait_group\S+) 0;", r"\1 1;", Fault, "changed under a wgmma"),
-        (r"mbarrier\.arrive\.shared.*?;", "", Fault, "waits for ever"),
+        (r"@p mbarrier\.arrive\.shared.*?;", "", Fault, "waits for ever"),
         (r"(cp\.async\.cg.*?, \[ %rd\d+ \+ )0", r"\g<1>65536", Fault, "out of bounds"),
+        (r"(\.pred p; (st|ld)\.shared.*?\[%r\d+)", r"\1 + 1024", Fault, "trapped"),
     ],
-    ids=["no wait for a stage", "no wait for a product", "no release", "a wrong address"],
+    ids=["no wait for a stage", "no wait for a product", "no release", "a wrong address", "another allocation"],
 )
 def test_the_interpreter_sees_a_broken_kernel(force_config, pattern, replacement, error, message):
     def edit(ptx):

@@ -96,14 +96,19 @@ def finish(
     output: tl.tuple,
     EPILOGUE: tl.constexpr,
     bias: tl.tensor | None = None,
+    later: tl.tensor | None = None,
 ) -> None:
     """Stores the fp32 sums `total`, to which the column `rows`, the row `columns` and the mask `inside` broadcast.
 
     They belong to one `matrix` of a stack, or to matrix 0. `output` is a `spec.plan.Output`, and EPILOGUE an
-    `EpilogueSpec`. `bias` is the `column_bias`, if the kernel has loaded that already.
+    `EpilogueSpec`. `bias` is the `column_bias`, if the kernel has loaded that already. `later` is a part of the rows
+    that is known at compile time, and is left out of `rows`.
     """
-    result = quantized(results(total, rows, columns, inside, matrix, output, EPILOGUE, bias), EPILOGUE)
+    whole_rows = rows if later is None else rows + later
+    result = quantized(results(total, whole_rows, columns, inside, matrix, output, EPILOGUE, bias), EPILOGUE)
     if EPILOGUE.gates:
         columns, inside = in_pairs(columns)[0] // 2, in_pairs(inside.broadcast_to(total.shape))[0]
     pointers = element(output.y, rows, columns) + matrix * output.y_stride
+    if later is not None:
+        pointers += later * output.y.row_stride
     tl.store(pointers, result, mask=inside, eviction_policy=EPILOGUE.eviction)

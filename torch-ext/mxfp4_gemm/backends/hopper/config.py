@@ -17,6 +17,7 @@ from .cublas import why_not_cublas
 
 _SHARED_BYTES = 228 * 1024  # of one SM
 _RESERVED_BYTES = 1536  # of those for each program: the driver's, and the barriers
+_BARRIERS_BYTES = 256
 # And for each warpgroup, whose warps pass each other mma's accumulators, x's row scales or results there.
 _MMA_SUM_BYTES, _ROW_SCALE_BYTES, _STAGED_BYTES = 8192, 1024, 4096
 _LANE_REGISTERS = 512  # of one SM, for each of a warpgroup's 128 lanes
@@ -24,12 +25,12 @@ _MOST_LAUNCH_REGISTERS = 168
 _PRODUCER_REGISTERS, _MORE_PRODUCER_REGISTERS = 40, 56
 _GATHERING_REGISTERS, _TALL_TILE = 72, 160  # of a producer that holds the addresses of at least so many rows
 _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its accumulators and its packed weights
+_RUN_REGISTERS = 56  # the same, with which W4A4's tile is one run
 _AMPLE_REGISTERS = 72  # beside its accumulators, with which it can leave the producer more
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
 MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `fixup.py` takes
 MOST_MMA_TOKENS, _QUARTERED_STEP = 16, (4 * TILE_K, 1)
 LONGEST_PANEL_K, _WIDEST_PANEL = 1024, 8
-_MOST_FP8_SUBTILES = 2
 _WORD_BYTES = 4
 _MOST_X_STRIDE = 2**31  # in vectors
 
@@ -53,7 +54,7 @@ class Config(NamedTuple):
 FP8_ROUTES = {"fp8": Format.MXFP4, "fp8_fast": Format.FP8, "library": Format.MXFP4}
 _CHOICES = {
     "route": ("bf16", "mma", "fp8", "fp8_fast", "library"),
-    "block_m": (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
+    "block_m": (8, *range(16, 257, 16)),
     "block_k": (128, 256, 512),
     "groups": (1, 2),
     "splits": range(1, 65),
@@ -142,11 +143,20 @@ def has_row_scales(config: Config, problem: Problem) -> bool:
     return config.route in FP8_ROUTES or problem.x.quantize_to is Format.FP8
 
 
+def _stage_room(config: Config, problem: Problem) -> int:
+    """x's bytes in a stage, or the weights' if they are more: see `gemm/hopper/ring.py`."""
+    x_bytes = config.block_m * (1 if config.route in FP8_ROUTES else 2 * passes.terms(problem))
+    return config.block_k * max(x_bytes, config.groups * TILE_ROWS * BLOCK_BYTES // BLOCK)
+
+
+def room(config: Config, problem: Problem) -> int:
+    return config.stages * _stage_room(config, problem) + _BARRIERS_BYTES
+
+
 def most_stages(config: Config, problem: Problem) -> int:
     """How many fit in a program's share of shared memory."""
     block_bytes = BLOCK_BYTES + (1 + problem.transposed if scale_read(problem) == "runs" else _WORD_BYTES)
-    x_bytes = 1 if config.route in FP8_ROUTES else 2 * passes.terms(problem)
-    stage = config.block_k * (config.groups * TILE_ROWS * block_bytes // BLOCK + config.block_m * x_bytes)
+    stage = config.block_k * config.groups * TILE_ROWS * block_bytes // BLOCK + _stage_room(config, problem)
     reserved = _RESERVED_BYTES + config.groups * max(
         _MMA_SUM_BYTES * in_quarters(config),
         _STAGED_BYTES * bool(problem.epilogue.gate),
@@ -171,18 +181,29 @@ def for_transposed(config: Config) -> Config:
     return config._replace(block_k=TILE_K, groups=2, resident=1, stages=config.stages * config.block_k // TILE_K)
 
 
+def run_tokens(config: Config) -> int:
+    """The tokens of a tile's first run. W4A4 takes a second one for the rest, if one would leave too few registers."""
+    needed = config.block_m + config.block_k // 16 + _RUN_REGISTERS
+    launch = _launch_registers(config)
+    fits = needed * config.groups + _PRODUCER_REGISTERS <= launch * (config.groups + 1) and needed <= 256
+    return config.block_m if fits or config.route != "fp8" else next_power_of_two(config.block_m + 1) // 2
+
+
+def _launch_registers(config: Config) -> int:
+    """A lone program asks for just over half of an SM's, so that the passes around it still fit."""
+    return min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
+
+
 def _accumulator_registers(config: Config) -> int:
-    """The registers of a lane that hold accumulators. W4A4 on FP8 has a subtile's run beside the totals."""
+    """The registers of a lane that hold accumulators. W4A4 on FP8 has a run's beside the totals."""
     if in_quarters(config):
         return 2 * config.block_m
-    first_subtile = next_power_of_two(config.block_m + 1) // 2
-    return (config.block_m + first_subtile * (config.route == "fp8")) // 2
+    return (config.block_m + run_tokens(config) * (config.route == "fp8")) // 2
 
 
 def registers(config: Config, problem: Problem) -> tuple[int, int, int]:
     """For each lane: at launch, which sets how many programs share an SM, then in a warpgroup and in the producer."""
-    # A lone program asks for just over half of them, so that the passes around it still fit.
-    launch = min(_LANE_REGISTERS // config.resident // (config.groups + 1) // 8 * 8, _MOST_LAUNCH_REGISTERS)
+    launch = _launch_registers(config)
     total = launch * (config.groups + 1)
     spare = total - config.groups * (_accumulator_registers(config) + _AMPLE_REGISTERS)
     if has_experts(problem) and config.block_m >= _TALL_TILE and spare >= _GATHERING_REGISTERS:
@@ -202,8 +223,6 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return f"mma needs a block_m of at most {MOST_MMA_TOKENS}"
     if config.route == "mma" and problem.batch_invariant:
         return "mma sums in another order than the larger tiles"
-    if config.route == "fp8" and config.block_m.bit_count() > _MOST_FP8_SUBTILES:
-        return f"FP8 needs a block_m that is a sum of at most {_MOST_FP8_SUBTILES} powers of two"
     if (needed := FP8_ROUTES.get(config.route)) and (
         problem.x.quantize_to is not needed or not problem.weight_kind.fits_e5m2 or problem.batch_invariant
     ):

@@ -9,7 +9,7 @@ from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, chain
 from ...spec.problem import ExpertLayer, Problem
 from .. import experts, passes, routing
 from . import launches
-from .config import Config, fitted, has_whole_blocks, takes_x_as_it_is
+from .config import Config, fitted, has_whole_blocks, room, takes_x_as_it_is
 from .kernel_spec import KernelSpec, kernel_spec
 
 TOKENS = 8  # with twice as many, sorting them is as quick
@@ -24,7 +24,14 @@ def _product(layer: ExpertLayer, problem: Problem, target: Target, config: Confi
         max(next_power_of_two(layer.down.top_k), _LEAST_TOP_K),
     )
     spec = kernel_spec(problem, config, span, x, x_columns, repairs=False)._replace(
-        unsorted=True, most_top_k=most_top_k, shares_x=not sums, sums=sums, panel=1, keeps_x=False, stages=config.stages
+        unsorted=True,
+        most_top_k=most_top_k,
+        shares_x=not sums,
+        sums=sums,
+        panel=1,
+        keeps_x=False,
+        stages=config.stages,
+        room=room(config, problem),
     )
     plain = KernelSpec(*spec)
     tiles = plain.column_tiles * (1 if sums else hits)

@@ -1,7 +1,8 @@
 """Hopper's heuristic: it estimates the time of each tile and each way to partition it, and takes the least.
 
-Times are in microseconds. The constants are a least-squares fit to 2,600 timings of six layers on an H100 80GB HBM3,
-with a cold cache and a plain kernel before each call. W4A4's two tallest tiles were timed on one of them.
+Times are in microseconds. The constants are a least-squares fit to 3,579 timings of 22 layers on an H100 80GB HBM3,
+with a cold cache and a plain kernel before each call. Most have 17 to 512 rows. On layers that a fit has not seen, its
+choice takes 1% longer than the fastest that was timed, and at worst 22%, with a small N.
 `tools/fit_hopper.py` takes such timings, and fits `TILES` and `COSTS` to them.
 """
 
@@ -32,43 +33,69 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile("mma",        8, 512, 1, (3, 2), 1.21, 0.97),
-    Tile("mma",       16, 512, 1, (3, 2), 1.40, 1.20),
-    Tile("bf16",      16, 512, 1, (3, 3), 1.58, 1.28),
-    Tile("bf16",      16, 256, 1, (4,),   1.70, 1.70),
-    Tile("bf16",      32, 256, 1, (4, 4), 1.89, 1.36),
-    Tile("bf16",      32, 256, 2, (4, 3), 2.85, 2.50),
-    Tile("bf16",      48, 256, 1, (4, 3), 2.56, 1.73),
-    Tile("bf16",      64, 256, 1, (4,),   2.09, 2.09),
-    Tile("bf16",      64, 256, 2, (4,),   3.49, 3.49),
-    Tile("bf16",      96, 128, 1, (5, 3), 3.09, 2.45),
-    Tile("bf16",      96, 256, 2, (3,),   4.44, 4.44),
-    Tile("bf16",     128, 256, 1, (3,),   2.90, 2.90),
-    Tile("bf16",     128, 128, 2, (5,),   5.10, 5.10),
-    Tile("bf16",     160, 128, 2, (4,),   6.07, 6.07),
-    Tile("bf16",     192, 128, 2, (4,),   7.08, 7.08),
-    Tile("bf16",     224, 128, 2, (3,),   8.32, 8.32),
-    Tile("bf16",     256, 128, 2, (3,),   9.28, 9.28),
-    Tile("fp8",       32, 256, 1, (4, 4), 1.56, 1.16),
-    Tile("fp8",       64, 256, 1, (4, 4), 1.69, 1.35),
-    Tile("fp8",       96, 256, 2, (4,),   3.36, 3.36),
-    Tile("fp8",      128, 256, 1, (5,),   2.36, 2.36),
-    Tile("fp8",      128, 256, 2, (4,),   3.81, 3.81),
-    Tile("fp8",      160, 128, 2, (5,),   4.60, 4.60),
-    Tile("fp8",      192, 128, 2, (5,),   5.12, 5.12),
-    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.47, 1.14),
-    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.60, 1.28),
-    Tile("fp8_fast",  64, 256, 2, (4,),   2.51, 2.51),
-    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.93, 1.49),
-    Tile("fp8_fast",  96, 256, 2, (4,),   2.96, 2.96),
-    Tile("fp8_fast", 128, 256, 1, (4,),   1.81, 1.81),
-    Tile("fp8_fast", 128, 256, 2, (4,),   3.18, 3.18),
-    Tile("fp8_fast", 160, 256, 2, (3,),   3.70, 3.70),
-    Tile("fp8_fast", 192, 256, 2, (3,),   4.05, 4.05),
-    Tile("fp8_fast", 224, 256, 2, (3,),   4.64, 4.64),
-    Tile("fp8_fast", 256, 128, 2, (5,),   5.27, 5.27),
+    Tile("mma",        8, 512, 1, (3, 2), 1.13, 0.98),
+    Tile("mma",       16, 512, 1, (3, 2), 1.29, 1.21),
+    Tile("bf16",      16, 256, 1, (4,),   1.49, 1.49),
+    Tile("bf16",      32, 512, 1, (3,),   1.42, 1.42),
+    Tile("bf16",      32, 256, 1, (4, 4), 1.66, 1.30),
+    Tile("bf16",      48, 512, 1, (3,),   1.57, 1.57),
+    Tile("bf16",      48, 256, 1, (4, 3), 1.90, 1.46),
+    Tile("bf16",      64, 256, 1, (4,),   2.01, 2.01),
+    Tile("bf16",      64, 256, 2, (4,),   3.36, 3.36),
+    Tile("bf16",      80, 256, 1, (4,),   2.21, 2.21),
+    Tile("bf16",      80, 256, 2, (3,),   3.54, 3.54),
+    Tile("bf16",      96, 256, 1, (3,),   2.29, 2.29),
+    Tile("bf16",      96, 256, 2, (3,),   3.86, 3.86),
+    Tile("bf16",     112, 256, 1, (3,),   2.56, 2.56),
+    Tile("bf16",     112, 256, 2, (3,),   4.23, 4.23),
+    Tile("bf16",     128, 256, 1, (3,),   2.88, 2.88),
+    Tile("bf16",     128, 128, 2, (5,),   4.88, 4.88),
+    Tile("bf16",     144, 128, 1, (6,),   3.28, 3.28),
+    Tile("bf16",     144, 128, 2, (4,),   5.17, 5.17),
+    Tile("bf16",     160, 128, 1, (5,),   3.49, 3.49),
+    Tile("bf16",     160, 128, 2, (4,),   5.65, 5.65),
+    Tile("bf16",     176, 128, 2, (4,),   6.13, 6.13),
+    Tile("bf16",     192, 128, 2, (4,),   6.81, 6.81),
+    Tile("bf16",     208, 128, 2, (3,),   7.37, 7.37),
+    Tile("bf16",     224, 128, 2, (3,),   7.88, 7.88),
+    Tile("bf16",     240, 128, 2, (3,),   8.20, 8.20),
+    Tile("bf16",     256, 128, 2, (3,),   8.89, 8.89),
+    Tile("fp8",       32, 256, 1, (4, 4), 1.45, 0.99),
+    Tile("fp8",       48, 256, 1, (4, 4), 1.45, 1.14),
+    Tile("fp8",       64, 256, 1, (4, 4), 1.55, 1.27),
+    Tile("fp8",       80, 256, 2, (4,),   2.80, 2.80),
+    Tile("fp8",       96, 256, 1, (5,),   1.75, 1.75),
+    Tile("fp8",       96, 256, 2, (4,),   3.00, 3.00),
+    Tile("fp8",      112, 256, 1, (5,),   1.93, 1.93),
+    Tile("fp8",      112, 256, 2, (4,),   3.39, 3.39),
+    Tile("fp8",      128, 256, 1, (5,),   2.19, 2.19),
+    Tile("fp8",      128, 256, 2, (4,),   3.63, 3.63),
+    Tile("fp8",      144, 128, 2, (5,),   4.00, 4.00),
+    Tile("fp8",      160, 128, 2, (5,),   4.34, 4.34),
+    Tile("fp8",      192, 128, 2, (5,),   5.13, 5.13),
+    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.48, 1.15),
+    Tile("fp8_fast",  48, 512, 1, (3,),   1.31, 1.31),
+    Tile("fp8_fast",  48, 256, 1, (4, 4), 1.58, 1.19),
+    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.52, 1.23),
+    Tile("fp8_fast",  80, 256, 2, (4,),   2.51, 2.51),
+    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.54, 1.44),
+    Tile("fp8_fast",  96, 256, 2, (4,),   2.72, 2.72),
+    Tile("fp8_fast", 112, 256, 2, (4,),   2.88, 2.88),
+    Tile("fp8_fast", 128, 256, 1, (4,),   1.75, 1.75),
+    Tile("fp8_fast", 128, 256, 2, (4,),   3.11, 3.11),
+    Tile("fp8_fast", 144, 256, 1, (4,),   1.90, 1.90),
+    Tile("fp8_fast", 144, 256, 2, (4,),   3.24, 3.24),
+    Tile("fp8_fast", 160, 256, 1, (4,),   1.99, 1.99),
+    Tile("fp8_fast", 160, 256, 2, (3,),   3.40, 3.40),
+    Tile("fp8_fast", 176, 256, 2, (3,),   3.58, 3.58),
+    Tile("fp8_fast", 192, 256, 1, (4,),   2.32, 2.32),
+    Tile("fp8_fast", 192, 256, 2, (3,),   3.86, 3.86),
+    Tile("fp8_fast", 208, 256, 2, (3,),   4.10, 4.10),
+    Tile("fp8_fast", 224, 256, 2, (3,),   4.38, 4.38),
+    Tile("fp8_fast", 240, 128, 2, (5,),   4.77, 4.77),
+    Tile("fp8_fast", 256, 128, 2, (5,),   4.99, 4.99),
 )  # fmt: skip
-_SPLITS = (1, 2, 3, 4, 8, 16)
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
 _SHORT_K = 512  # which a low tile takes in one step
 
@@ -77,36 +104,36 @@ _CUBLAS_ROWS = 128  # the height of cuBLAS's tiles
 
 # "By size" is for each token of each warpgroup.
 COSTS = SimpleNamespace(
-    launch=1.96,
-    store=0.00319,  # by size
-    first_step=1.0,  # for 1024 of K: nothing overlaps its loads
-    weights_per_microsecond=3.21e6 * 32 / 17,  # out of memory
+    launch=2.33,
+    store=0.00428,  # by size
+    first_step=1.25,  # for 1024 of K: nothing overlaps its loads
+    weights_per_microsecond=6.07e6,  # out of memory
     second_multiply=0.3,  # for 1024 of K, in each warpgroup
     second_term=1 / 56,  # for 1024 of K, by size
     # A busy chip lowers its clock, and more so in a long call.
-    busy=0.0957,
-    busy_and_long=0.101,
+    busy=0.0959,
+    busy_and_long=0.191,
     # Handing accumulators over: once, then for each program that hands over to the same one.
-    fixup=0.75,
-    fixup_by_size=0.00575,
-    partner=0.25,
-    partner_by_size=0.00234,
+    fixup=0.594,
+    fixup_by_size=0.00463,
+    partner=0.131,
+    partner_by_size=0.00277,
     # Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
-    straddle=0.27,
-    straddle_by_size=0.00351,
-    l2_misses=0.0247,
-    # SMs that read the same part of x at once share the trip to L2. Those of a split don't, which slows narrow tiles.
-    apart=0.000434,
+    straddle_by_size=0.00472,
+    l2_misses=0.0199,
+    # Nor do their SMs share trips to L2, as those that read the same part at once do. This goes by the square of the
+    # rate at which a tile takes x.
+    apart=2.01e-5,
     # The pass over x.
-    pass_launch=0.479,
-    pass_element=9.94e-7,
-    pass_row=0.121,  # for 1024 of K, where FP8 has one program for a row
+    pass_launch=0.406,
+    pass_element=9.47e-7,
+    pass_row=0.111,  # for 1024 of K, where FP8 has one program for a row
     # The route through cuBLAS. All but the first are for each column of x.
-    cublas=10.5,
-    cublas_product=1.54e-9,
-    cublas_weight=0.44e-6,
-    cublas_x=0.68e-6,
-    cublas_last_wave=0.5e-3,  # which is seldom full
+    cublas=8.37,
+    cublas_product=1.64e-9,
+    cublas_weight=3.22e-7,
+    cublas_x=7.52e-7,
+    cublas_last_wave=0.000498,  # which is seldom full
 )
 
 
@@ -129,22 +156,19 @@ def estimate(
     extra = (passes.terms(problem) - 1) * size * costs.second_term
     if tile.route not in FP8_ROUTES and not problem.weight_kind.moderate_scales:
         extra += costs.second_multiply * tile.groups
-    alone, shared = tile.alone + extra, tile.shared + extra
+    alone, shared, x_bytes = tile.alone + extra, tile.shared + extra, 1 if tile.route in FP8_ROUTES else 2
 
     run = cdiv(left, work.stream_k_programs) * thousands * max(alone, sharing * shared)
     loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
     busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
     time = costs.launch + costs.first_step * thousands + costs.store * size * resident * (work.waves + bool(left))
     if left and (pieces := work.stream_k_programs * grid.steps / left) != 1:
-        time += (
-            costs.fixup
-            + costs.fixup_by_size * size * sharing
-            + (costs.partner + costs.partner_by_size * size) * max(pieces - 1, 0)
-        )
-        loop += costs.apart * run * tile.block_m / tile.groups**2
+        time += costs.fixup + costs.fixup_by_size * size * sharing
+        time += (costs.partner + costs.partner_by_size * size) * max(pieces - 1, 0)
         if not pieces.is_integer():
-            time += costs.straddle + costs.straddle_by_size * size * sharing
-            loop += costs.l2_misses * run * min(m * k * (1 if tile.route in FP8_ROUTES else 2) / _L2_BYTES, 1)
+            time += costs.straddle_by_size * size * sharing
+            loop += costs.l2_misses * run * min(m * k * x_bytes / _L2_BYTES, 1)
+            loop += costs.apart * run * (x_bytes * tile.block_m / shared) ** 2
     loop *= 1 + busy**2 * (costs.busy + costs.busy_and_long * min(loop / _LONG, 1))
     time += math.hypot(loop**2, (n * k / costs.weights_per_microsecond) ** 2) ** 0.5  # the longer, or a little more
     if not takes_x_as_it_is(problem):

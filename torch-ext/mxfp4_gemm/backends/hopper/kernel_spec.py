@@ -1,6 +1,5 @@
 """What is compiled into the Hopper kernels, for a problem and a config."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from ...formats.mxfp4 import UNIT_SCALE
 from ...formats.sizes import cdiv, next_power_of_two, size_class
 from ...formats.tiled import TILE_ROWS
 from ...gemm.hopper.fp8 import E5M2_SCALE
+from ...gemm.hopper.ring import LINE_BYTES
 from ...spec.problem import Addressing, Operand, Problem
 from .. import passes
 from ..constants import for_kernels
@@ -22,11 +22,21 @@ from .config import (
     in_quarters,
     panel_of,
     registers,
+    room,
+    run_tokens,
     scale_read,
 )
 
+_TYPES = {
+    torch.bfloat16: "k16.f32.bf16.bf16",
+    torch.float16: "k16.f32.f16.f16",
+    torch.float8_e4m3fn: "k32.f32.e5m2.e4m3",
+    torch.float8_e5m2: "k32.f32.e5m2.e5m2",
+}
 _BAND_TOKENS = 1024  # rows of x that the tiles of a wave share
-_WIDE_TILE = 128  # tokens, from which a matrix instruction outlasts the decode of the next
+_PART = 32  # columns, as a rule
+_LOW_TILE = 64  # tokens, up to which the decode takes longer than the matrix instructions, so that each wait counts
+_WIDE_TILE = 128  # and from which a matrix instruction outlasts the decode of the next
 _MOST_FLAGGED_TOKENS = 16  # above this, the packets' extra bytes cost more than their trip saves
 _LONGEST_FAST_SUM = 16384  # columns, over which W4A8's error stays below that of rounding its result to bf16
 _FEWEST_MAPPED_TOKENS, _MOST_MAPPED_ROWS = 64, 2**30  # TMA gains nothing on lower tiles, and counts rows in 32 bits
@@ -68,6 +78,9 @@ class KernelSpec(NamedTuple):
     warpgroups: int  # the consumers
     block_k: int
     part: int  # columns that are decoded between matrix instructions
+    parts_in_flight: int  # waiting for the earlier ones frees their registers
+    run_m: int  # the most tokens that one run takes
+    types: str  # as `wgmma` spells its K and its operands
     # The schedule:
     column_tiles: int
     band: int  # rows of tiles that are walked together
@@ -80,6 +93,9 @@ class KernelSpec(NamedTuple):
     panel: int  # tiles: see `gemm/hopper/segments.py`
     # The pipeline:
     overhang: int  # if TMA copies x, the rows that a tile keeps past x's end when it moves up. Otherwise 0
+    ring_m: int  # the tokens that a stage has room for
+    lines: int  # of 128 bytes, that a token has in a step
+    room: int  # bytes for x and the barriers
     copy_m: int  # rows of x that the producer copies at a time
     keeps_x: bool  # a panel's tiles find their x in the same stages
     prefetch_k: int  # columns of the weights that L2 is asked for before the wait
@@ -112,16 +128,24 @@ def _overhang(problem: Problem, config: Config, x: Operand, columns: int) -> int
     return overhang if fits and fills and pays and not has_experts(problem) else 0
 
 
+def _part(config: Config, terms: int) -> int:
+    if config.route == "mma":
+        return config.block_k // 4 if in_quarters(config) else config.block_k
+    if config.route in FP8_ROUTES:
+        return _PART
+    # Terms take turns with each part, so with two of them the order of the sum would follow the part's width.
+    return _PART // 2 if config.block_m >= _WIDE_TILE or terms > 1 else _PART * (1 + (config.block_m <= _LOW_TILE))
+
+
 def _height(config: Config, terms: int) -> dict[str, Any]:
     """The fields that follow the height at which a tile runs."""
-    # Terms take turns with each part, so with two of them the order of the sum would follow the part's width.
-    narrow = config.route == "bf16" and (config.block_m >= _WIDE_TILE or terms > 1)
-    whole_step = config.block_k // 4 if in_quarters(config) else config.block_k
+    part = _part(config, terms)
     return dict(
         block_m=config.block_m,
         mma_sync=config.route == "mma",
-        part=whole_step if config.route == "mma" else 16 if narrow else 32,
-        ping_pong=config.route != "fp8" and config.groups > 1 and config.block_m >= _WIDE_TILE,
+        part=part,
+        parts_in_flight=1 if part > _PART else 2,
+        ping_pong=config.route != "fp8" and config.groups > 1 and config.block_m > _LOW_TILE,
     )
 
 
@@ -167,6 +191,8 @@ def kernel_spec(problem: Problem, config: Config, span: int, x: Operand, x_colum
         promotes=config.route == "fp8",
         tame_rows=fp8 and bool(problem.weight_kind.fits_cublas),
         **_height(config, terms),
+        run_m=run_tokens(config),
+        types=_TYPES[x.dtype],
         quarters=in_quarters(config),
         rows=TILE_ROWS,
         warpgroups=config.groups,
@@ -177,7 +203,10 @@ def kernel_spec(problem: Problem, config: Config, span: int, x: Operand, x_colum
         steps=steps,
         longest_sum=longest_sum,
         overhang=_overhang(problem, config, x, x_columns),
-        copy_m=height_step(config) if experts else math.gcd(config.block_m, next_power_of_two(config.block_m)),
+        ring_m=config.block_m,
+        lines=config.block_k * x.dtype.itemsize // LINE_BYTES.value,
+        room=room(config._replace(stages=stages), problem),
+        copy_m=height_step(config) if experts else config.block_m & -config.block_m,
         keeps_x=keeps_x,
         prefetch_k=_LAYER_PREFETCH_K // config.groups if in_layer else _PREFETCH_K,
         stages=stages,

@@ -21,7 +21,7 @@ from .kernel_spec import KernelSpec, kernel_spec
 
 _FLAG_BYTES = 4 * 8  # of a warpgroup: one for each warp
 _REPAIR = Config(route="fp8", block_m=128, block_k=256, groups=2, stages=4)
-_MAP_PARAMETERS = ("first_map", "second_map", "third_map")
+_MAP_PARAMETERS = ("first_map", "second_map", "third_map", "fourth_map")
 
 
 def prepare_x(problem: Problem, target: Target, config: Config, by_cublas: bool) -> tuple[Plan, Operand, int]:
@@ -49,7 +49,7 @@ def _tensor_maps(problem: Problem, spec: KernelSpec, x: Operand) -> dict[str, Te
                 rows=problem.rows,
                 columns=spec.x_columns,
                 row_stride=x.addressing.row_stride,
-                box=(tokens, spec.block_k),
+                box=(tokens, spec.block_k // spec.lines),
                 layout=shared_x(8 * x.dtype.itemsize),
             )
     return maps

@@ -58,7 +58,7 @@ def _compute_segment(
     output: gl.tuple,
     ring: Ring,
     state: PipelineState,
-    work: Partition,
+    first_peer: gl.tensor,
     WARPGROUP: gl.constexpr,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
@@ -71,11 +71,10 @@ def _compute_segment(
     subtiles, state = multiply_segment(segment, operands, ring, state, row_scales, WARPGROUP, SPEC)
     if SPEC.panel > 1 or segment.closes:
         if SPEC.panel == 1 and not segment.opens:
-            first = segments.first_peer(work, SPEC)
             if SPEC.flagged_fixup:
-                subtiles = (flagged_fixup.collect(subtiles[0], operands.scratch, first, WARPGROUP, SPEC),)
+                subtiles = (flagged_fixup.collect(subtiles[0], operands.scratch, first_peer, WARPGROUP, SPEC),)
             else:
-                subtiles = fixup.collect(subtiles, operands.scratch, first, WARPGROUP, SPEC)
+                subtiles = fixup.collect(subtiles, operands.scratch, first_peer, WARPGROUP, SPEC)
         for subtile in gl.static_range(len(subtiles)):
             finish_subtile(
                 subtiles[subtile],
@@ -105,7 +104,7 @@ def _compute_at_its_height(
     output: gl.tuple,
     ring: Ring,
     state: PipelineState,
-    work: Partition,
+    first_peer: gl.tensor,
     WARPGROUP: gl.constexpr,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
@@ -113,14 +112,14 @@ def _compute_at_its_height(
     """An expert's last tile runs code that is compiled for the lowest height that holds its rows."""
     if SPEC.lower_m > 0 and segment.height <= SPEC.lower_m:
         state = _compute_at_its_height(
-            segment, operands, stack, output, ring, state, work, WARPGROUP, SPEC.lower, EPILOGUE
+            segment, operands, stack, output, ring, state, first_peer, WARPGROUP, SPEC.lower, EPILOGUE
         )
     elif SPEC.panel > 1:
         for index in range(segments.pieces(segment, SPEC)):
             piece = segments.piece(segment, index, segment.matrix, SPEC)
-            state = _compute_segment(piece, operands, stack, output, ring, state, work, WARPGROUP, SPEC, EPILOGUE)
+            state = _compute_segment(piece, operands, stack, output, ring, state, first_peer, WARPGROUP, SPEC, EPILOGUE)
     else:
-        state = _compute_segment(segment, operands, stack, output, ring, state, work, WARPGROUP, SPEC, EPILOGUE)
+        state = _compute_segment(segment, operands, stack, output, ring, state, first_peer, WARPGROUP, SPEC, EPILOGUE)
     return state
 
 
@@ -136,7 +135,7 @@ def compute(
     EPILOGUE: gl.constexpr,
 ) -> None:
     """All that one consumer warpgroup does."""
-    state = PipelineState(stage=0, phase=0)
+    state, first_peer = PipelineState(stage=0, phase=0), segments.first_peer(work, SPEC)
     if SPEC.warpgroups - 1 == WARPGROUP:
         ping_pong_arrive(WARPGROUP, SPEC)
     for index in range(segments.count(work, SPEC)):
@@ -145,7 +144,7 @@ def compute(
             dependent_launch.wait()
         if not SPEC.repairs or segment.steps > 0:
             state = _compute_at_its_height(
-                segment, operands, stack, output, ring, state, work, WARPGROUP, SPEC, EPILOGUE
+                segment, operands, stack, output, ring, state, first_peer, WARPGROUP, SPEC, EPILOGUE
             )
     if WARPGROUP == 0:
         ping_pong_wait(WARPGROUP, SPEC)  # so that no barrier is left half passed

@@ -19,7 +19,7 @@ from .layouts import indices
 
 
 @gluon.jit
-def _pick(items: gl.tensor, INDEX: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+def pick(items: gl.tensor, INDEX: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
     """items[:, :, INDEX * WIDTH : (INDEX + 1) * WIDTH], where the last dimension lies in registers."""
     ROWS: gl.constexpr = items.shape[0]
     for bit in gl.static_range(6):
@@ -160,8 +160,8 @@ def _to_halves(words: gl.tensor, scales: gl.tensor, HALF: gl.constexpr, SPEC: gl
     pairs = gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(words.shape[0], 4, 4 * words.shape[2])
     scales = _twice(_twice(scales))
     if HALF is not None:
-        pairs = _pick(pairs, HALF, 2)
-        scales = _pick(scales, HALF, 2)
+        pairs = pick(pairs, HALF, 2)
+        scales = pick(scales, HALF, 2)
     return _scaled(pairs, scales, scales, SPEC)
 
 
@@ -187,11 +187,11 @@ def _to_e5m2(words: gl.tensor, binades: gl.tensor) -> gl.tensor:
 def decode(words: gl.tensor, scales: gl.tensor, PART: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """One part of a step's weights: (rows, SPEC.part)."""
     if SPEC.transposed:
-        return _from_transposed(_pick(words, PART, SPEC.part // 8), _pick(scales, PART, SPEC.part // 16), SPEC)
+        return _from_transposed(pick(words, PART, SPEC.part // 8), pick(scales, PART, SPEC.part // 16), SPEC)
     else:
         WORDS: gl.constexpr = max(SPEC.part // 32, 1)
-        words = _pick(words, PART * SPEC.part // (32 * WORDS), WORDS)
-        scales = _pick(scales, PART * SPEC.part // (32 * WORDS), WORDS)
+        words = pick(words, PART * SPEC.part // (32 * WORDS), WORDS)
+        scales = pick(scales, PART * SPEC.part // (32 * WORDS), WORDS)
         if SPEC.fp8:
             return _to_e5m2(words, scales)
         else:
@@ -203,16 +203,13 @@ def as_operand(registers: gl.tensor, ACCUMULATOR: gl.constexpr, SPEC: gl.constex
     """Gives `decode`'s registers their type and columns, at no cost. Until then they are words, to stay packed."""
     ROWS: gl.constexpr = registers.shape[0]
     COUNT: gl.constexpr = registers.shape[2]
-    WIDTH: gl.constexpr = 4 if SPEC.fp8 else 2
-    copies = _twice(_twice(registers)) if SPEC.fp8 else _twice(registers)
-    copies = copies.reshape(ROWS, 4, COUNT, WIDTH).permute(0, 2, 1, 3).reshape(ROWS, 4 * COUNT * WIDTH)
+    copies = _twice(registers)
+    copies = copies.reshape(ROWS, 4, COUNT, 2).permute(0, 2, 1, 3).reshape(ROWS, 8 * COUNT)
     copies = layouts.to_instruction_rows(copies)
     if SPEC.quarters:
         copies = copies.reshape(4, SPEC.rows, SPEC.part)
-    copies = gl.convert_layout(copies, gl.DotOperandLayout(0, ACCUMULATOR, WIDTH), assert_trivial=True)
-    if SPEC.fp8:
-        return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [copies], gl.float8e5, is_pure=True, pack=4)
-    elif SPEC.fp16:
+    copies = gl.convert_layout(copies, gl.DotOperandLayout(0, ACCUMULATOR, 2), assert_trivial=True)
+    if SPEC.fp16:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [copies], gl.float16, is_pure=True, pack=2)
     else:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [copies], gl.bfloat16, is_pure=True, pack=2)

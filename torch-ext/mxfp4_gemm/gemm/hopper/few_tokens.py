@@ -46,7 +46,7 @@ def _sum(
     """All that one consumer warpgroup of the second product does."""
     RESULTS: gl.constexpr = layouts.results(SPEC.block_m, SPEC.rows)
     tokens, features = layouts.indices(SPEC.block_m, SPEC.rows, RESULTS)
-    state = PipelineState(stage=0, phase=0)
+    state, first_peer = PipelineState(stage=0, phase=0), segments.first_peer(work, SPEC)
     for index in range(segments.count(work, SPEC)):
         segment = segments.segment(index, work, operands, found, SPEC)
         matrix, total = segment.matrix, gl.zeros([SPEC.block_m, SPEC.rows], gl.float32, RESULTS)
@@ -65,7 +65,7 @@ def _sum(
             matrix = segments.next_matrix(matrix, found, SPEC)
         if segment.closes:
             if not segment.opens:
-                total = flagged_fixup.collect(total, operands.scratch, segments.first_peer(work, SPEC), WARPGROUP, SPEC)
+                total = flagged_fixup.collect(total, operands.scratch, first_peer, WARPGROUP, SPEC)
             columns = segment.first_n + WARPGROUP * SPEC.rows + features
             pointers = element(output.y, tokens.to(gl.int64), columns)
             inside = (tokens < operands.m) & (columns < SPEC.n)
@@ -139,7 +139,6 @@ def few_tokens_kernel(
     """`m` counts the tokens."""
     operands = Operands(
         x=x,
-        x_maps=(),
         x_stride=x_stride,
         term_rows=term_rows,
         sources=m,
@@ -149,7 +148,7 @@ def few_tokens_kernel(
         m=m,
         scratch=scratch,
     )
-    stages = ring.allocate(x.dtype.element_ty, SPEC)
+    stages = ring.allocate(SPEC)
     router = Router(
         ids=ids,
         row_stride=row_stride,
@@ -170,3 +169,4 @@ def few_tokens_kernel(
             for job in (1, 2)[: SPEC.warpgroups]
         ],
     )
+    ring.check_room(stages)

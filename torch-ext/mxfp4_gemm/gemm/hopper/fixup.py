@@ -18,7 +18,9 @@ from .layouts import in_order, subtile_start
 SET = gl.constexpr(0x5BD1_E995_C6A4_A793)
 _WARPS = gl.constexpr(4)  # of a warpgroup
 _LANES = gl.constexpr(32)
-_LOADS_IN_FLIGHT = gl.constexpr(2048)  # accumulators that a warpgroup asks for before it adds any
+_SPARE_REGISTERS = gl.constexpr(48)  # of a thread, beside its accumulators and those that it has asked for
+_MOST_AT_ONCE = gl.constexpr(4)  # peers whose accumulators are asked for before any are added
+_EXPERT_TOKENS_AT_ONCE = gl.constexpr(64)  # of those together. Experts' kernels have this code for each height
 
 
 @gluon.jit
@@ -92,19 +94,14 @@ def add_parked(subtiles: gl.tuple, scratch: gl.tensor, WARPGROUP: gl.constexpr, 
 
 
 @gluon.jit
-def _add_slots(
-    accumulator: gl.tensor, scratch: gl.tensor, first: gl.tensor, WARPGROUP: gl.constexpr, SPEC: gl.constexpr
-) -> gl.tensor:
-    AT_ONCE: gl.constexpr = max(2 * _LOADS_IN_FLIGHT // accumulator.numel, 1)
-    total, places = _flatten(accumulator), _places(accumulator, SPEC)
-    for program in range(first, gl.program_id(0), AT_ONCE):
-        for ahead in gl.static_range(AT_ONCE):
-            pointers = slot_of(scratch, program + ahead, WARPGROUP, SPEC) + places
-            if ahead == 0:
-                total += gl.load(pointers, cache_modifier=".cg")
-            else:
-                total += gl.load(pointers, mask=program + ahead < gl.program_id(0), other=0.0, cache_modifier=".cg")
-    return _unflatten(total, accumulator)
+def _add_slot(
+    totals: gl.tuple, subtiles: gl.tuple, slot: gl.tensor, exists: gl.tensor | None, SPEC: gl.constexpr
+) -> gl.tuple:
+    added = ()
+    for subtile in gl.static_range(len(subtiles)):
+        pointers = slot + _places(subtiles[subtile], SPEC)
+        added += (totals[subtile] + gl.load(pointers, exists, None if exists is None else 0.0, cache_modifier=".cg"),)
+    return added
 
 
 @gluon.jit
@@ -122,7 +119,14 @@ def collect(
         @wanted st.relaxed.gpu.global.b64 [$1], 0;    bar.warp.sync -1; } // $0""",
         "=r,l,l,r,~{memory}", [flags, flags ^ SET, gl.program_id(0) - first - lanes], gl.int32, is_pure=False, pack=1,
     )  # fmt: skip
-    totals = ()
+    ROOM: gl.constexpr = (SPEC.consumer_registers - _SPARE_REGISTERS) // (SPEC.block_m // 2) - 1
+    AT_ONCE: gl.constexpr = max(min(ROOM, _EXPERT_TOKENS_AT_ONCE // SPEC.block_m if SPEC.experts else _MOST_AT_ONCE), 1)
+    totals = [_flatten(accumulator) for accumulator in subtiles]
+    for program in range(first, gl.program_id(0), AT_ONCE):
+        for ahead in gl.static_range(AT_ONCE):
+            exists = program + ahead < gl.program_id(0) if ahead > 0 else None
+            totals = _add_slot(totals, subtiles, slot_of(scratch, program + ahead, WARPGROUP, SPEC), exists, SPEC)
+    collected = ()
     for subtile in gl.static_range(len(subtiles)):
-        totals += (_add_slots(subtiles[subtile], scratch, first, WARPGROUP, SPEC),)
-    return totals
+        collected += (_unflatten(totals[subtile], subtiles[subtile]),)
+    return collected

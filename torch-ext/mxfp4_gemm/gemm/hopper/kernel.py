@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from .. import dependent_launch
 from ..addresses import summary_offset
 from ..schedule import listed_tiles
-from . import prefetch, ring, segments
+from . import prefetch, ring, segments, x_copies
 from .consumer import compute
 from .cublas import ANY_WIDE
 from .loads import load_loop
@@ -56,30 +56,35 @@ def _work(
 
 @gluon.jit(do_not_specialize=["x_stride", "term_rows", "m", "splits", "held_waves", *Partition._fields])
 def hopper_kernel(
-    x: gl.tensor,
-    first_map: gl.tensor,
-    second_map: gl.tensor,
-    third_map: gl.tensor,
-    x_stride: gl.tensor,
-    term_rows: gl.tensor,
-    sources: gl.tensor,
-    x_row_scales: gl.tensor,
     w: gl.tensor,
     w_scales: gl.tensor,
-    m: gl.tensor,
-    stack: gl.tuple,
-    output: gl.tuple,
-    scratch: gl.tensor,
-    splits: gl.tensor,
-    held_waves: gl.tensor,
     row_tiles: gl.tensor,
     waves: gl.tensor,
     stream_k_programs: gl.tensor,
     length: gl.tensor,
     longer: gl.tensor,
+    m: gl.tensor,
+    x: gl.tensor,
+    first_map: gl.tensor,
+    second_map: gl.tensor,
+    third_map: gl.tensor,
+    fourth_map: gl.tensor,
+    x_stride: gl.tensor,
+    term_rows: gl.tensor,
+    sources: gl.tensor,
+    x_row_scales: gl.tensor,
+    stack: gl.tuple,
+    output: gl.tuple,
+    scratch: gl.tensor,
+    splits: gl.tensor,
+    held_waves: gl.tensor,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
+    """What the first prefetch needs comes first, in one line of the constant cache.
+
+    `x_copies.py` finds the tensor maps by their places among the parameters.
+    """
     if SPEC.repairs:
         dependent_launch.wait()
         if gl.load(w_scales + summary_offset(0, SPEC.w_scales) + ANY_WIDE) == 0:
@@ -87,13 +92,8 @@ def hopper_kernel(
     work = Partition(
         row_tiles=row_tiles, waves=waves, stream_k_programs=stream_k_programs, length=length, longer=longer
     )
-    # Triton 3.6 takes no tensor map inside a tuple.
-    maps = () if first_map is None else (first_map,)
-    maps += () if second_map is None else (second_map,)
-    maps += () if third_map is None else (third_map,)
     operands = Operands(
         x=x,
-        x_maps=maps,
         x_stride=x_stride,
         term_rows=term_rows,
         sources=sources if SPEC.gathers else m,
@@ -103,11 +103,12 @@ def hopper_kernel(
         m=m,
         scratch=scratch,
     )
-    if (
-        not (SPEC.experts or SPEC.transposed) and segments.count(work, SPEC) > 0
-    ):  # memory then works while the warps are set up
+    # Memory then works while the warps are set up.
+    if not (SPEC.experts or SPEC.transposed) and segments.count(work, SPEC) > 0:
         prefetch.weights(operands, segments.segment(0, work, operands, stack, SPEC), SPEC.prefetch_k, SPEC)
-    stages = ring.allocate(x.dtype.element_ty, SPEC)
+    if SPEC.overhang:
+        x_copies.prefetch_maps(SPEC)
+    stages = ring.allocate(SPEC)
     gl.warp_specialize(
         [
             (_work, (operands, stack, output, stages, work, splits, held_waves, job, SPEC, EPILOGUE))
@@ -119,3 +120,4 @@ def hopper_kernel(
             for job in (1, 2)[: SPEC.warpgroups]
         ],
     )
+    ring.check_room(stages)

@@ -53,11 +53,11 @@ def transposed_scales() -> gl.DistributedLinearLayout:
 
 
 @gluon.constexpr_function
-def x_by_quarter(tokens: int, columns: int) -> gl.DistributedLinearLayout:
-    """Each warp has a quarter of the columns, as the right operand of `mma.sync`."""
-    registers = [[0, column] for column in [1, *_powers(8, columns // 4)]] + [[row, 0] for row in _powers(8, tokens)]
-    lanes, warps = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[0, columns // 4], [0, columns // 2]]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [tokens, columns])
+def mma_x(tokens: int, columns: int, quarters: bool) -> gl.DistributedLinearLayout:
+    """The right operand of `mma.sync`. Each warp has all the columns, or a quarter of them."""
+    own, warps = (columns // 4, [[0, columns // 4], [0, columns // 2]]) if quarters else (columns, [[0, 0], [0, 0]])
+    registers = [[0, column] for column in [1, *_powers(8, own)]] + [[row, 0] for row in _powers(8, tokens)]
+    return gl.DistributedLinearLayout(registers, [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], warps, [], [tokens, columns])
 
 
 @gluon.constexpr_function
@@ -142,6 +142,12 @@ def shared_scales(words: int, addressing: gl.constexpr) -> gl.SwizzledSharedLayo
     if addressing.layout == "tiled" or addressing.layout == "shuffled":
         return gl.SwizzledSharedLayout(16, 1, 4, [0, 1])
     return gl.SwizzledSharedLayout(4, max(32 // words, 2), max(words // 4, 1), [1, 0])
+
+
+@gluon.jit
+def opaque(value: gl.tensor) -> gl.tensor:
+    """The same 32 bits. The compiler works them out here, and keeps nothing that follows from them in registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=1)
 
 
 @gluon.jit

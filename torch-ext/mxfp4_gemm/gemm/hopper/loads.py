@@ -1,31 +1,20 @@
 """The producer warpgroup: it copies each step's tiles from global to shared memory, ahead of the multiplying warps.
 
-Whatever lies past the last row or past K is not read, and arrives as zeros. A tall tile of x comes by the copy engine
-(TMA), unless it is an expert's. That knows only of the whole x: in a batch it reads on into the next matrix's rows,
-whose results are dropped.
+Weights past the last row or past K are not read, and arrive as zeros. `x_copies.py` has x's part.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from .. import dependent_launch
 from ..addresses import data_offsets, scale_offsets
-from . import layouts, prefetch, segments
+from . import layouts, prefetch, segments, x_copies
 from .layouts import indices
 from .records import Operands, Partition, PipelineState, Ring, Segment
-from .ring import advance, x_rows
+from .ring import advance, emptied, fill, wait
 
-_VECTOR_BYTES, _ROW_THREADS = gl.constexpr(16), gl.constexpr(8)  # so a row's threads copy a whole line of 128 bytes
-# Both were renamed in Triton 3.8.
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-_copy_box = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-
-
-@gluon.jit
-def _anew(value: gl.tensor) -> gl.tensor:
-    """The same 32 bits, hidden from the compiler, which would keep all that follows from them in registers."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=1)
+_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in Triton 3.8
 
 
 @gluon.jit
@@ -33,90 +22,6 @@ def _inside(rows: gl.tensor, columns: gl.tensor, row: gl.tensor, k: gl.tensor, S
     """Only the tests that can fail. `rows` counts from `row`, and `columns` counts elements from `k`."""
     inside = (columns < SPEC.k - k) if SPEC.k % SPEC.block_k else columns >= 0
     return inside & ((rows < (SPEC.n - row).to(gl.int32)) if SPEC.n % (SPEC.warpgroups * SPEC.rows) else rows >= 0)
-
-
-@gluon.jit
-def _own_and_later(rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The producer's threads cover 16 rows of x at a time. So the second is a constant, and takes no register."""
-    return rows % 16, rows // 16 * 16
-
-
-@gluon.jit
-def _first_addresses(operands: Operands, segment: Segment, START: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """Where `copy_m` rows of x enter the segment: (token, thread), for the eight threads that copy a row."""
-    rows, threads = indices(SPEC.copy_m, _ROW_THREADS, layouts.coalesced(_ROW_THREADS, 1, _ROW_THREADS))
-    own, later = _own_and_later(rows)
-    later += START
-    stride = _anew(operands.x_stride).to(gl.uint32).to(gl.int64)
-    if SPEC.gathers:
-        present = later < _anew(segment.height) - own
-        sources = gl.load(operands.sources + segment.first_m + own + later, mask=present, other=0)
-        vectors = sources.to(gl.uint32).to(gl.int64) * stride
-    else:
-        vectors = (own if SPEC.shares_x else segment.first_m + own) * stride + later * stride
-    return (operands.x + segment.k).to(gl.int64) + (vectors + threads) * _VECTOR_BYTES
-
-
-@gluon.jit
-def _next_addresses(addresses: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    """Hidden from the compiler, so that each keeps its registers.
-
-    ptxas would work them all out in one pair, and each copy would wait until the one before it had read that.
-    """
-    step = gl.to_tensor(SPEC.block_k * (1 if SPEC.fp8 else 2)).to(gl.int64)
-    return gl.inline_asm_elementwise(
-        "add.s64 $0, $1, $2;", "=l,l,n", [addresses, step], gl.int64, is_pure=False, pack=1
-    )
-
-
-@gluon.jit
-def _copy_x(
-    tile: gl.shared_memory_descriptor, addresses: gl.tensor, height: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
-) -> None:
-    TOKENS: gl.constexpr = tile.shape[0]
-    VECTOR: gl.constexpr = _VECTOR_BYTES // (1 if SPEC.fp8 else 2)
-    LINE: gl.constexpr = _ROW_THREADS * VECTOR
-    LAYOUT: gl.constexpr = layouts.coalesced(SPEC.block_k, VECTOR, _ROW_THREADS)
-    rows, columns = indices(TOKENS, SPEC.block_k, LAYOUT)
-    spread = addresses.reshape(TOKENS, 1, _ROW_THREADS, 1)
-    spread = spread.broadcast_to(TOKENS, SPEC.block_k // LINE, _ROW_THREADS, VECTOR).reshape(TOKENS, SPEC.block_k)
-    pointers = gl.convert_layout(spread, LAYOUT, assert_trivial=True).to(gl.pointer_type(tile.dtype))
-    pointers += columns // LINE * LINE + columns % VECTOR
-    own, later = _own_and_later(rows)
-    inside = later < _anew(height) - own
-    if SPEC.x_columns % SPEC.block_k:
-        inside &= columns // 32 * 32 < SPEC.x_columns - k
-    _copy(tile, gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, VECTOR]), mask=inside)
-
-
-@gluon.jit
-def _copy_x_by_rows(
-    operands: Operands,
-    ring: Ring,
-    stage: gl.tensor,
-    addresses: gl.tuple,
-    height: gl.tensor,
-    k: gl.tensor,
-    SPEC: gl.constexpr,
-) -> None:
-    """It leaves out the rows that a lower tile will not read."""
-    for term in gl.static_range(SPEC.terms):
-        slot = stage * SPEC.terms + term
-        offset = term * operands.term_rows.to(gl.int64) * operands.x_stride * _VECTOR_BYTES
-        for run in gl.static_range(len(addresses)):
-            left = height - run * SPEC.copy_m
-            if run == 0 or SPEC.lower_m == 0 or left > 0:
-                _copy_x(x_rows(ring.x, slot, run * SPEC.copy_m, SPEC.copy_m), addresses[run] + offset, left, k, SPEC)
-
-
-@gluon.jit
-def _copy_x_by_maps(
-    operands: Operands, ring: Ring, stage: gl.tensor, row: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
-) -> None:
-    mbarrier.expect(ring.filled.index(stage), SPEC.block_m * SPEC.block_k * (1 if SPEC.fp8 else 2))
-    for subtile in gl.static_range(len(ring.x)):
-        corner = [row.to(gl.int32) + layouts.subtile_start(SPEC.block_m, ring.x[subtile].shape[1]), k]
-        _copy_box(operands.x_maps[subtile], corner, ring.filled.index(stage), ring.x[subtile].index(stage))
 
 
 @gluon.jit
@@ -186,22 +91,29 @@ def _load_piece(
     state: PipelineState,
     piece: Segment,
     done: gl.tensor,
+    is_first: gl.tensor,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> PipelineState:
-    """`done` counts the segment's earlier pieces. After a lap of a panel, the ring may hold the right x already."""
+    """`done` counts the segment's earlier pieces. After a lap of a panel, the ring may hold the right x already.
+
+    The program's first piece waits for the launch before this one, once its addresses are worked out.
+    """
     w = operands.w + piece.matrix * SPEC.w.matrix_stride
     w_scales = operands.w_scales + piece.matrix * SPEC.w_scales.matrix_stride
     if SPEC.experts:
         prefetch.bias_and_row_scales(w_scales, output, piece, SPEC, EPILOGUE)
     addresses = ()
     for start in gl.static_range(0, 0 if SPEC.overhang else SPEC.block_m, SPEC.copy_m):
-        addresses += (_first_addresses(operands, piece, start, SPEC),)  # type: ignore[assignment]
+        addresses += (x_copies.first_addresses(operands, piece, start, SPEC),)  # type: ignore[assignment]
+    if is_first:
+        dependent_launch.wait()
+        dependent_launch.release()
     for step in range(1 if SPEC.steps == 1 and not SPEC.repairs else piece.steps):
         k, stage = piece.k + step * SPEC.block_k, state.stage
-        mbarrier.wait(ring.emptied.index(stage), state.phase)
+        wait(emptied(stage, SPEC), state.phase)
         if SPEC.overhang:
-            _copy_x_by_maps(operands, ring, stage, piece.first_m, k, SPEC)
+            x_copies.by_maps(stage, piece.first_m, k, SPEC)
         for warpgroup in gl.static_range(SPEC.warpgroups):
             row = piece.first_n + warpgroup * SPEC.rows
             slot = stage * SPEC.warpgroups + warpgroup
@@ -211,12 +123,10 @@ def _load_piece(
                 _copy_weights(ring.w.index(slot), w, row, k, SPEC)
                 _copy_scales(ring.scales.index(slot), w_scales, row, k, SPEC)
         if not SPEC.keeps_x or done < SPEC.stages // SPEC.steps:
-            _copy_x_by_rows(operands, ring, stage, addresses, piece.height, k, SPEC)
-        async_copy.mbarrier_arrive(ring.filled.index(stage), increment_count=False)
-        if SPEC.scale_read == "bytes":
-            mbarrier.arrive(ring.filled.index(stage))  # for the plain stores
+            x_copies.by_rows(operands, stage, addresses, piece.height, k, SPEC)
+        fill(stage, SPEC)
         state = advance(state, SPEC)
-        addresses = [_next_addresses(each, SPEC) for each in addresses]  # type: ignore[assignment, var-annotated]
+        addresses = [x_copies.next_addresses(each, SPEC) for each in addresses]  # type: ignore[assignment, var-annotated]
     return state
 
 
@@ -234,18 +144,15 @@ def load_loop(
     state = PipelineState(stage=0, phase=1)
     for index in range(segments.count(work, SPEC)):
         segment = segments.segment(index, work, operands, stack, SPEC)
-        if index == 0:
-            if SPEC.routed_early:
-                prefetch.first_steps(operands, segment, stack, SPEC)
-            dependent_launch.wait()
-            dependent_launch.release()
+        if SPEC.routed_early and index == 0:
+            prefetch.first_steps(operands, segment, stack, SPEC)
         if SPEC.sums or SPEC.panel > 1:
             matrix = segment.matrix
             for done in range(segments.pieces(segment, SPEC)):
                 piece = segments.piece(segment, done, matrix, SPEC)
-                state = _load_piece(operands, output, ring, state, piece, done, SPEC, EPILOGUE)
+                state = _load_piece(operands, output, ring, state, piece, done, index + done == 0, SPEC, EPILOGUE)
                 matrix = segments.next_matrix(matrix, stack, SPEC)
         else:
-            state = _load_piece(operands, output, ring, state, segment, 0, SPEC, EPILOGUE)
+            state = _load_piece(operands, output, ring, state, segment, 0, index == 0, SPEC, EPILOGUE)
     async_copy.commit_group()
     async_copy.wait_group(0)

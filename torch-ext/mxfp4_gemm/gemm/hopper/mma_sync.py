@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from . import layouts
 from .decode import as_operand, decode
-from .ring import x_rows
+from .ring import LINE_BYTES, VECTOR_BYTES, x_address
 
 _BY_QUARTERS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # of (quarter, rows, tokens)
 _BY_ROWS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
@@ -33,11 +33,30 @@ def zeros(SPEC: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _load_x(start: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """An `ldmatrix` takes 32 columns of 8 tokens, and each lane gives the address of 8 columns of one."""
+    LAYOUT: gl.constexpr = layouts.mma_x(SPEC.block_m, SPEC.block_k, SPEC.quarters)
+    tokens, columns = layouts.indices(SPEC.block_m, SPEC.block_k, LAYOUT)
+    lanes = tokens % 8 * 4 + columns % 8 // 2
+    # What differs between the threads is kept apart from the constants, so that each address takes no instruction.
+    own = lanes % 8 * LINE_BYTES + (lanes // 8 ^ lanes % 8) * VECTOR_BYTES
+    own += columns // SPEC.part * (SPEC.part // 64 * SPEC.ring_m * LINE_BYTES)
+    later = (columns % SPEC.part // 64 * SPEC.ring_m + tokens // 8 * 8) * LINE_BYTES
+    return gl.inline_asm_elementwise(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];",
+        "=r,=r,=r,=r,r,r,r,r,r,r,r,r,~{memory}",
+        [start + (own ^ columns // 32 % 2 * 64) + later],
+        gl.float16 if SPEC.fp16 else gl.bfloat16,
+        is_pure=False,
+        pack=8,
+    )
+
+
+@gluon.jit
 def add_step(
     accumulator: gl.tensor,
     words: gl.tensor,
     scales: gl.tensor,
-    tiles: gl.tuple,
     stage: gl.tensor,
     SPEC: gl.constexpr,
 ) -> gl.tensor:
@@ -47,12 +66,9 @@ def add_step(
     weights = as_operand(decode(words, scales, 0, SPEC), LAYOUT, SPEC)
     OPERAND: gl.constexpr = gl.DotOperandLayout(1, LAYOUT, 2)
     for term in gl.static_range(SPEC.terms):
-        tile = x_rows(tiles, stage * SPEC.terms + term, 0, SPEC.block_m)
-        if SPEC.quarters:
-            x = tile.load(layouts.x_by_quarter(SPEC.block_m, SPEC.block_k))
-            x = gl.convert_layout(x.reshape(SPEC.block_m, 4, SPEC.part).permute(1, 2, 0), OPERAND, assert_trivial=True)
-        else:
-            x = tile.permute((1, 0)).load(OPERAND)
+        x = _load_x(x_address(stage, SPEC) + term * (SPEC.lines * SPEC.ring_m * LINE_BYTES), SPEC)
+        x = x.reshape(SPEC.block_m, 4, SPEC.part).permute(1, 2, 0) if SPEC.quarters else x.permute(1, 0)
+        x = gl.convert_layout(x, OPERAND, assert_trivial=True)
         accumulator = mma_v2(weights, x, accumulator)
     return accumulator
 

@@ -8,7 +8,6 @@ class Operands(NamedTuple):
 
     x: Any
     x_stride: Any  # in vectors of 16 bytes
-    x_maps: Any  # a tensor map for each subtile if TMA copies x, and otherwise none
     term_rows: Any  # from one term of x to the next
     sources: Any  # where x is gathered, its row for each row of the product
     x_row_scales: Any  # where x's pass leaves any
@@ -21,11 +20,9 @@ class Operands(NamedTuple):
 class Ring(NamedTuple):
     """Shared memory, with a stage for each of several steps."""
 
-    x: Any  # for each subtile
+    room: Any  # for x and the barriers
     w: Any
     scales: Any
-    filled: Any  # a barrier that passes when a stage's tiles have arrived
-    emptied: Any  # and one that passes when every warpgroup has done with them
 
 
 class PipelineState(NamedTuple):
@@ -42,7 +39,7 @@ class Partition(NamedTuple):
     waves: Any
     stream_k_programs: Any  # the programs that have a run of the steps that are left after the waves
     length: Any  # of a run
-    longer: Any  # how many of the first runs have one step more
+    longer: Any  # how many runs have one step more. They are spread evenly
 
 
 class Router(NamedTuple):

@@ -13,6 +13,7 @@ from .layouts import indices
 from .records import Operands, Segment
 
 _FEWEST_TOKENS, _STAGED_BITS = gl.constexpr(8), gl.constexpr(8 * 4096)
+_STORED_AT_ONCE = gl.constexpr(32)  # tokens, by a warpgroup. So a thread's own differ by constants
 _SAFE_EXPONENT = gl.constexpr(76)  # FP8's accumulators lie within 2^-30 and 2^50
 
 
@@ -72,7 +73,8 @@ def _store_staged(
         tokens, features = indices(TOKENS, tile.shape[1], LAYOUT)
         COLUMNS: gl.constexpr = SPEC.rows // tile.shape[1]  # of the sums, for each hidden value
         first = gl.multiple_of((segment.first_n + WARPGROUP * SPEC.rows) // COLUMNS, tile.shape[1])
-        pointers = element(output.y, segment.first_m + START + tokens, first + features)
+        pointers = element(output.y, segment.first_m + START + tokens % _STORED_AT_ONCE, first + features)
+        pointers += (tokens // _STORED_AT_ONCE * _STORED_AT_ONCE).to(gl.int64) * output.y.row_stride
         inside = (START + tokens < segment.height) & (first + features < SPEC.n // COLUMNS)
         if SPEC.overhang:
             inside &= START + tokens >= segment.skipped
@@ -121,7 +123,7 @@ def finish_subtile(
         tokens % 8 // 2 * 2,
         layouts.subtile_start(SPEC.block_m, accumulator.shape[1]) + tokens // 8 * 8 + tokens % 2,
     )
-    present, rows = later < segment.height - own, segment.first_m + own + later.to(gl.int64)
+    present, rows = later < segment.height - own, segment.first_m + own
     if SPEC.overhang:
         present &= later >= segment.skipped - own
     columns = segment.first_n + WARPGROUP * SPEC.rows + features
@@ -129,13 +131,13 @@ def finish_subtile(
         rows += (segment.k // (SPEC.steps * SPEC.block_k)).to(gl.int64) * operands.m
     rows, inside = (
         (rows if SPEC.unsorted else rows_of_y(rows, segment.matrix, operands.m, stack)),
-        present & (columns < SPEC.n),
+        present & ((columns < SPEC.n) | (SPEC.n % (SPEC.warpgroups * SPEC.rows) == 0)),
     )
     addend = None if bias is None else gl.convert_layout(bias, gl.SliceLayout(0, RESULTS), assert_trivial=True)[None, :]
     if SPEC.stores_hidden or SPEC.transposed:
-        tile = results(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
+        tile = results(total, rows + later, columns, inside, segment.matrix, output, EPILOGUE, addend)
         START: gl.constexpr = layouts.subtile_start(SPEC.block_m, accumulator.shape[1])
         tile = transposed.in_order(tile) if SPEC.transposed else tile
         _store_staged(tile, START, segment, output, WARPGROUP, SPEC, EPILOGUE)
     else:
-        finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend)
+        finish(total, rows, columns, inside, segment.matrix, output, EPILOGUE, addend, later.to(gl.int64))

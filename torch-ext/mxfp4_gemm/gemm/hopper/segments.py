@@ -20,6 +20,7 @@ from ..addresses import banded_tile, summary_offset
 from ..schedule import locate
 from . import hits
 from .cublas import WIDE_HERE
+from .layouts import opaque
 from .records import Operands, Partition, Segment
 
 
@@ -54,9 +55,12 @@ def all_stream_k(row_tiles: gl.tensor, splits: gl.tensor, SPEC: gl.constexpr) ->
 
 @gluon.jit
 def _run_start(work: Partition, AHEAD: gl.constexpr) -> gl.tensor:
-    """Where the run of this program, or of one after it, begins among the stream-K steps."""
-    program = gl.minimum(gl.program_id(0) + AHEAD, work.stream_k_programs)
-    return (program * work.length + gl.minimum(program, work.longer)).to(gl.uint32)
+    """Where the run of this program, or of one after it, begins among the stream-K steps.
+
+    It is rounded down from an equal share. So where each tile has as many programs, no run straddles two tiles.
+    """
+    program = gl.minimum(gl.program_id(0) + AHEAD, work.stream_k_programs).to(gl.uint32)
+    return program * work.length + program * work.longer // work.stream_k_programs.to(gl.uint32)
 
 
 @gluon.jit
@@ -95,7 +99,8 @@ def _place(tile: gl.tensor, work: Partition, SPEC: gl.constexpr) -> tuple[gl.ten
     else:
         tile_m, tile_n = gl.to_tensor(0), tile
         if work.row_tiles > 1:  # a division would delay the first loads of the calls that are shortest
-            tile_m, tile_n = banded_tile(tile, work.row_tiles, SPEC.column_tiles, SPEC.band)
+            tile_m, tile_n = banded_tile(tile.to(gl.uint32), work.row_tiles.to(gl.uint32), SPEC.column_tiles, SPEC.band)
+            tile_m, tile_n = tile_m.to(gl.int32), tile_n.to(gl.int32)
     return tile_m, tile_n
 
 
@@ -131,18 +136,20 @@ def segment(index: gl.tensor, work: Partition, operands: Operands, stack: gl.tup
     if SPEC.unsorted:
         matrix, first_m = hits.expert_of(tile_m, stack).to(gl.int64), (tile_m * operands.m).to(gl.int64)
         last = first_m + operands.m
-    else:
-        matrix, first_m, last = locate(tile_m.to(gl.int64), operands.m, stack, SPEC.block_m)
+    else:  # x has few enough rows for 32 bits, if TMA copies it
+        matrix, first_m, last = locate(
+            tile_m if SPEC.overhang else tile_m.to(gl.int64), operands.m, stack, SPEC.block_m
+        )
     skipped = gl.to_tensor(0)
     if SPEC.overhang:  # TMA is slow to fill rows with zeros, so x's last tile moves up
-        skipped = gl.minimum(gl.maximum(first_m + (SPEC.block_m - SPEC.overhang) - operands.m, 0), first_m).to(gl.int32)
+        skipped = gl.minimum(gl.maximum(first_m + (SPEC.block_m - SPEC.overhang) - operands.m, 0), first_m)
         first_m -= skipped
     first_n = tile_n.to(gl.uint32).to(gl.int64) * (SPEC.warpgroups * SPEC.rows)
     if SPEC.repairs:
         steps = gl.where(_has_wide_rows(operands, first_n, SPEC), steps, 0)
     return Segment(
-        matrix=matrix,
-        first_m=first_m,
+        matrix=gl.to_tensor(matrix).to(gl.int64),
+        first_m=first_m.to(gl.int64),
         height=gl.minimum(last - first_m, SPEC.block_m).to(gl.int32),
         skipped=skipped,
         first_n=first_n,
@@ -195,7 +202,11 @@ def next_matrix(matrix: gl.tensor, stack: gl.tuple, SPEC: gl.constexpr) -> gl.te
 
 @gluon.jit
 def first_peer(work: Partition, SPEC: gl.constexpr) -> gl.tensor:
-    """The program with the first step of the tile in which this program's run begins."""
-    step = (_run_start(work, 0) // _tile_steps(work, SPEC) * _tile_steps(work, SPEC)).to(gl.int32)
-    among_longer = step < work.longer * (work.length + 1)
-    return gl.where(among_longer, step, step - work.longer) // gl.where(among_longer, work.length + 1, work.length)
+    """The program with the first step of the tile inside which this program's run begins.
+
+    The compiler would leave its divisions until the fixup, where they delay the result.
+    """
+    program, programs = gl.program_id(0).to(gl.uint32), work.stream_k_programs.to(gl.uint32)
+    # In units of 1 / programs of a step: from the end of that first step to this program's share, and a share's length.
+    distance = (_run_start(work, 0) % _tile_steps(work, SPEC) - 1) * programs + program * work.longer % programs
+    return opaque((program - 1 - distance // gl.maximum(work.length * programs + work.longer, 1)).to(gl.int32))
