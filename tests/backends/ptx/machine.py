@@ -15,7 +15,7 @@ def _trap(group, modifiers):
 
 
 _INSTRUCTIONS = arithmetic.INSTRUCTIONS | transfer.INSTRUCTIONS | matrix.INSTRUCTIONS | {"trap": _trap}
-_NO_EFFECT = {"createpolicy", "fence", "griddepcontrol", "prefetch", "setmaxnreg"}
+_NO_EFFECT = {"createpolicy", "fence", "griddepcontrol", "pmevent", "prefetch", "setmaxnreg"}
 # The threads that must all have come to an instruction.
 _TOGETHER = dict.fromkeys(("bar", "barrier", "elect", "ldmatrix", "mma", "redux", "shfl", "stmatrix", "vote"), WARP)
 _TOGETHER["wgmma"] = WARPGROUP

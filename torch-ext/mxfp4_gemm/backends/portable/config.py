@@ -13,7 +13,7 @@ from . import vendor_gemm
 from .chips import chip_of
 
 _CHOICES = {
-    "block_m": (8, 16, 32, 64, 96, 128, 160),
+    "block_m": (8, 16, 32, 48, 64, 96, 128, 160),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (64, 128, 256, 512),
     "splits": range(1, 65),
@@ -25,7 +25,7 @@ _MOST_SPLITS, _MOST_PARTIAL_BYTES = 16, 24_000_000
 _WAITING = 0.5  # how much longer a step takes where no other program hides its loads
 _REDUCTION_STEPS, _PARTIAL_STEPS = 2, 3  # for that launch, and for each program's sums on their way to it
 _MATRIX_ROWS = 16  # of AMD's matrix instructions
-_LOW_EXPERT_TILE = 64
+_TALLEST_SUBTILE, _LOW_EXPERT_TILES = 128, (8, 16, 32, 64)
 _FP8_DOWN_ROWS = 32  # an expert's. With no more, quantising the hidden values in the gate saves more than FP8 does
 
 
@@ -42,9 +42,8 @@ class Config(NamedTuple):
 
 def subtile_rows(config: Config, target: Target) -> int:
     """On AMD's chips Triton gives each wave weights of its own if it has as many rows of them as a product has of x."""
-    if not chip_of(target).amd:
-        return config.block_m
-    return math.gcd(config.block_m, max(config.block_n // config.warps, _MATRIX_ROWS))
+    most = max(config.block_n // config.warps, _MATRIX_ROWS) if chip_of(target).amd else _TALLEST_SUBTILE
+    return math.gcd(config.block_m, most)
 
 
 def _shared_bytes(config: Config, problem: Problem, target: Target) -> int:
@@ -80,8 +79,6 @@ def why_illegal(config: Config, problem: Problem, target: Target) -> str | None:
         return reason
     if config.library:
         return vendor_gemm.why_not(problem, target)
-    if subtile_rows(config, target).bit_count() > 1:
-        return "block_m must be a power of two on NVIDIA's GPUs"
     if config.fp8 and not _fits_fp8(problem, target):
         return "fp8 needs MI300, W4A8 and prepared weights whose scales allow it"
     if _shared_bytes(fitted(config, problem, target), problem, target) > chip_of(target).shared_bytes:
@@ -105,12 +102,13 @@ def _splits(config: Config, problem: Problem, target: Target) -> int:
 
 
 def _tile(problem: Problem, target: Target) -> Config:
-    """The shortest that holds x's rows in the fewest tiles. Two terms of x take twice the registers."""
-    shortest, *others = chip_of(target).tiles
+    """The shortest that takes x's rows with the least work. Two terms of x take twice the registers."""
+    (shortest, *others), decode_rows = chip_of(target).tiles, chip_of(target).decode_rows
     tiles = [shortest, *(tile for tile in others if tile.block_m * passes.terms(problem) <= others[-1].block_m)]
     if problem.stack and problem.stack.offsets:  # the tallest runs at each lower height too, so few need be compiled
-        tiles = [tile for tile in tiles if tile.block_m <= _LOW_EXPERT_TILE or tile is tiles[-1]]
-    return Config(splits=1, **min(tiles, key=lambda tile: cdiv(problem.m, tile.block_m))._asdict())
+        tiles = [tile for tile in tiles if tile.block_m in _LOW_EXPERT_TILES or tile is tiles[-1]]
+    best = min(tiles, key=lambda tile: cdiv(problem.m, tile.block_m) * (1 + tile.block_m / decode_rows))
+    return Config(splits=1, **best._asdict())
 
 
 def default_config(problem: Problem, target: Target) -> Config:

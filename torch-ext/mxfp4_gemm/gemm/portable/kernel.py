@@ -4,8 +4,9 @@ The weights are the left operand, and are decoded in the registers that the matr
 `decode` gives one operand for each of a step's products, and x's columns are loaded to match. x arrives in the type
 that is multiplied: W4A4 and W4A8 have rounded it in an earlier pass.
 
-On AMD's chips a tall tile is several subtiles of x's rows, which share each decoded operand. As one product, Triton
-would divide x's rows among the waves too, and pass the weights through shared memory.
+A tile may be several subtiles of x's rows, which share each decoded operand. That allows heights other than powers of
+two. And on AMD's chips, for one tall product, Triton would divide x's rows among the waves too, and pass the weights
+through shared memory.
 """
 
 import triton
@@ -14,9 +15,12 @@ import triton.language as tl
 from ..addresses import BAND_ROWS, banded_tile, element
 from ..epilogue import finish
 from ..schedule import locate, row_tiles, rows_of_y
+from . import nvidia
 from .mixed_fp8 import mixed_dot
 from .operands import columns_of, decode, load, load_row_scales, restore
 from .weights import Corner
+
+_ROOMY_TILE = tl.constexpr(64)  # rows, whose accumulators leave registers for a whole step's operands
 
 
 @triton.jit
@@ -52,6 +56,7 @@ def _multiply(
 ) -> tl.tuple:
     """The main loop, for the `_rows` of some subtiles. Gives their accumulators."""
     row_scales, totals = load_row_scales(w_scales, first_n, SPEC), _zeros(len(subtiles), SPEC)
+    CROWDED: tl.constexpr = len(subtiles) > 1 and len(subtiles) * SPEC.subtile_m > _ROOMY_TILE
     first = tl.program_id(1) * steps
     last = tl.minimum(first + steps, (SPEC.k + SPEC.block_k - 1) // SPEC.block_k)
     if SPEC.amd:  # or the last step, which Triton peels off, keeps the accumulators twice
@@ -73,6 +78,8 @@ def _multiply(
                     total = tl.dot(weights, tl.load(pointers + term_stride, mask=present, other=0.0), total)
                 added += (mixed_dot(weights, tl.load(pointers, mask=present, other=0.0), total),)
             totals = added
+            if not SPEC.amd and CROWDED and product < SPEC.products - 1:
+                nvidia.keep_order()
     return totals
 
 

@@ -76,6 +76,12 @@ def decode(step: tl.tuple, NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def keep_order() -> None:
+    """ptxas moves no instruction across a profiler's event. It would load later products' operands, and then spill."""
+    tl.inline_asm_elementwise("pmevent 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def columns(NIBBLE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     QUARTER: tl.constexpr = 8 if SPEC.w.layout == "tiled" else 32
     words = tl.arange(0, SPEC.block_k // 4)
