@@ -7,8 +7,14 @@ from pathlib import Path
 from typing import Any
 
 Suite = dict[str, Any]  # the names in "others" and "ours", and "rows" with a "shape" and "microseconds" by name
-_ROWS = {"All": (1, math.inf), "M ≤ 32": (1, 32), "M ≥ 128": (128, math.inf), "M ≥ 512": (512, math.inf)}
-_PORTABLE_ROWS = {"All": (1, math.inf), "M ≤ 64": (1, 64), "M > 64": (65, math.inf)}  # its tallest tile
+_ROWS = {
+    "All": (1, math.inf),
+    "M ≤ 32": (1, 32),
+    "33 to 127": (33, 127),
+    "M ≥ 128": (128, math.inf),
+    "M ≥ 512": (512, math.inf),
+}
+_PORTABLE_ROWS = {"All": (1, math.inf), "M ≤ 64": (1, 64), "65 to 384": (65, 384), "M > 384": (385, math.inf)}
 _GREYS = ("#000000", "#595959", "#8c8c8c", "#bfbfbf")
 COLOURS = ("#0b5394", "#e69138", "#38761d", "#6fa8dc", "#f9cb9c", "#6aa84f", "#8e7cc3", "#d5a6bd")
 
@@ -59,6 +65,17 @@ def by_rows(suite: Suite) -> str:
     ]
     rows = [[label, *(_mean_and_worst(part, *pair) for part in parts)] for label, pair in comparisons.items()]
     return markdown(["Speed: geometric mean (worst)", *bands], rows)
+
+
+def rises(suite: Suite) -> str:
+    """The most that one more row costs each contender, among the suite's neighbouring values of M."""
+    by_m = {row["shape"][0]: row["microseconds"] for row in suite["rows"]}
+    names, cells = [*suite["others"][1:], *suite["ours"]], []
+    for name in names:
+        pairs = ((m, by_m[m], by_m.get(m + 1, {})) for m in by_m)
+        found = [(after[name] / before[name] - 1, m) for m, before, after in pairs if name in before and name in after]
+        cells.append("{:.0%}, after {}".format(*max(found)) if found else "-")
+    return markdown(["One more row", *names], [["The largest rise", *cells]])
 
 
 def summary(suite: Suite) -> str:

@@ -33,14 +33,15 @@ SUITES = ("drawn", "standard", "sweep", "rotation", "experts", "tokens", "costs"
 def suite_jobs(name: str, arguments: argparse.Namespace) -> list[Any]:
     from measure import Job  # needs Triton
 
+    layers = sorted(shape for seed in arguments.seed for shape in drawn.shapes(seed))
     shapes, options = {
-        "drawn": (drawn.shapes(arguments.seed), {"in_model": True, "raw_pair": True}),
+        "drawn": (layers, {"in_model": True, "raw_pair": True}),
         "standard": (workload.SHAPES, {"every_function": True}),
         "custom": (arguments.shapes, {"every_function": True}),
         "models": (workload.MODEL_SHAPES, {}),
         "sweep": (workload.SWEEP, {"in_model": True}),
         "rotation": (workload.ROTATION_SHAPES, {"in_model": True, "rotations": True}),
-        "experts": (expert_workload.shapes(arguments.seed), {}),
+        "experts": (expert_workload.shapes(arguments.seed[0]), {}),
         "tokens": (expert_workload.SWEEP, {"scratch": True}),
     }[name]
     alone = expert_workload.LONG_SWEEP if name == "tokens" else []
@@ -52,6 +53,7 @@ def show(name: str, suite: report.Suite, device: str, picture: Path) -> None:
     layers = expert_report
     tables = {
         "drawn": [report.times, report.by_rows],
+        "sweep": [report.times, report.rises],
         "experts": [layers.times, layers.failures, layers.by_peer, layers.headline, layers.preparation],
         "tokens": [layers.times, layers.failures, layers.growth],
     }.get(name, [report.times, report.summary])
@@ -71,11 +73,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("shapes", nargs="*", type=workload.parse_shape, metavar="M,N,K", help="default: the suite `standard`")
     add("--suite", action="append", choices=[*SUITES, "models", "all"], default=[], help="may be repeated")
-    add("--seed", type=int, default=0, help="draws the shapes of the suites `drawn` and `experts`")
+    add("--seed", type=int, action="append", help="draws the shapes of `experts` and, if repeated, more for `drawn`")
     add("--output", type=Path, default=ROOT / "benchmarks" / "results", help="the folder to write to")
     add("--name", help="the files' name (default: the GPU's, then the suites' unless they are all)")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compiler processes; each takes GPU memory")
     arguments = parser.parse_args()
+    arguments.seed = arguments.seed or [0]
     if not torch.cuda.is_available():
         parser.exit(1, "The benchmark needs a GPU, and torch sees none.\n")
     return arguments

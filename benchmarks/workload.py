@@ -51,9 +51,9 @@ MODEL_SHAPES = [
     Shape(1000, 7168, 16384),  # DeepSeek-V3, attention output
     Shape(2048, 5760, 2880),  # gpt-oss, one expert's gate and up
 ]
-# Each power of two, the row after it, where a tile has most room to spare, and a point between.
-_SWEEP_ROWS = {m for power in range(3, 12) for m in (2**power, 2**power + 1, 23 * 2**power // 16)}
-SWEEP = [Shape(m, 8192, 8192) for m in sorted({1, 4, *_SWEEP_ROWS, 4096})]
+# Each multiple of 16 up to 256 and each power of two, and the row after it, where a tile has most room to spare.
+_FULL_TILES = {8, *range(16, 257, 16), 384, 512, 1024, 2048}
+SWEEP = [Shape(m, 8192, 8192) for m in sorted({1, 4, *_FULL_TILES, *(m + 1 for m in _FULL_TILES), 4096})]
 ROTATION_SHAPES = [Shape(16, 8192, 8192), Shape(2048, 8192, 8192)]
 
 

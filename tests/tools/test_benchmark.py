@@ -44,10 +44,19 @@ def test_the_headline_splits_the_shapes_by_their_rows():
     table = report.by_rows(
         SUITE | {"ours": ["Ours", "W4A4", "W4A8"], "pair": ["A, raw", "Raw"], "rows": rows}
     ).splitlines()
-    assert table[2] == "| Ours against A | 2.00× (1.00×) | 4.00× (4.00×) | 1.00× (1.00×) | - |"
+    assert table[2] == "| Ours against A | 2.00× (1.00×) | 4.00× (4.00×) | 2.00× (2.00×) | 1.00× (1.00×) | - |"
     assert table[5].startswith("| W4A8 against B | 2.00× (2.00×) |") and table[6].endswith("| 4.00× (4.00×) | - |")
-    assert table[7] == "| Ours against the better of A and Dense | 1.50× (0.75×) | 3.00× (3.00×) | 0.75× (0.75×) | - |"
+    assert table[7] == (
+        "| Ours against the better of A and Dense | 1.50× (0.75×) | 3.00× (3.00×) | 1.50× (1.50×) | 0.75× (0.75×) | - |"
+    )
     assert table[8].endswith("| 1.50× (1.50×) | - |") and table[9].endswith("| 0.50× (0.50×) | - |")
+
+
+def test_a_rise_is_between_neighbouring_rows_alone():
+    times = {16: {"Dense": 4, "Ours": 2}, 17: {"Dense": 4, "Ours": 2.5}, 32: {"Ours": 8}, 33: {"Dense": 9, "Ours": 9}}
+    rows = [{"shape": [m, 64, 64], "microseconds": each} for m, each in times.items()]
+    table = report.rises({"others": ["Read", "Dense", "Absent"], "ours": ["Ours"], "rows": rows})
+    assert table.splitlines()[-1] == "| The largest rise | 0%, after 16 | - | 25%, after 16 |"
 
 
 def test_a_seed_draws_one_m_from_each_part_of_the_range():
