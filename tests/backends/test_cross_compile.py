@@ -218,6 +218,15 @@ def test_a_tile_that_its_route_cannot_run_is_illegal(config, batch_invariant, re
     assert reason in hopper.why_illegal(hopper.Config(*config), problem, H100)
 
 
+@pytest.mark.parametrize("block_m, resident, fitting", [(64, 4, 4), (80, 4, 3), (96, 3, 3), (112, 3, 2), (224, 2, 1)])
+def test_a_table_may_ask_for_more_programs_than_a_wgmmas_registers_allow(force_config, block_m, resident, fitting):
+    shape = 300, 8192, 256
+    config = hopper.Config("fp8_fast", block_m, splits=2, resident=resident)
+    force_config(H100, "w4a8", "tiled", *shape, config)
+    *_, (step, _) = offline.compile_call(H100, lambda: calls.multiply("w4a8", "prepared", *calls.operands(*shape)))
+    assert step.arguments["SPEC"].block_m == block_m and step.grid[0] == fitting * H100.units
+
+
 def test_a_kernels_key_in_the_disk_cache_is_the_same_in_every_process():
     """Triton 3.6 hashes constants of one name in the order of their modules' addresses, so they must be equal."""
     package = importlib.import_module("mxfp4_gemm.gemm")

@@ -27,6 +27,7 @@ _GATHERING_REGISTERS, _TALL_TILE = 72, 160  # of a producer that holds the addre
 _SPARE_REGISTERS = 36  # that a multiplying lane needs beside its accumulators and its packed weights
 _RUN_REGISTERS = 56  # the same, with which W4A4's tile is one run
 _AMPLE_REGISTERS = 72  # beside its accumulators, with which it can leave the producer more
+_WGMMA_REGISTERS = 30  # beside one instruction's accumulators. ptxas wants them all within the count at launch
 _FEWEST_STAGES = 2  # the loop takes the next step's weights before it hands a stage back
 MOST_SPLITS = 16  # runs differ by a step, so a tile then has at most the 32 programs that `fixup.py` takes
 MOST_MMA_TOKENS, _QUARTERED_STEP = 16, (4 * TILE_K, 1)
@@ -167,12 +168,15 @@ def most_stages(config: Config, problem: Problem) -> int:
 
 
 def fitted(config: Config, problem: Problem) -> Config:
-    """With no more stages than fit, and at least two. For those it takes shorter steps, or more of the SM."""
-    if most_stages(config, problem) < _FEWEST_STAGES:
-        if config.block_k > TILE_K:
-            return fitted(config._replace(block_k=config.block_k // 2), problem)
-        if config.resident > 1:
-            return fitted(config._replace(resident=config.resident - 1), problem)
+    """With no more stages than fit, and at least two. For those it takes shorter steps, or more of the SM.
+
+    It also takes more of the SM for the registers of a tall `wgmma`.
+    """
+    too_few = most_stages(config, problem) < _FEWEST_STAGES
+    if too_few and config.block_k > TILE_K:
+        return fitted(config._replace(block_k=config.block_k // 2), problem)
+    if config.resident > 1 and (too_few or run_tokens(config) // 2 + _WGMMA_REGISTERS > _launch_registers(config)):
+        return fitted(config._replace(resident=config.resident - 1), problem)
     return config._replace(stages=min(max(config.stages, _FEWEST_STAGES), most_stages(config, problem)))
 
 
