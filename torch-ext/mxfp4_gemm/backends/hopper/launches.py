@@ -8,7 +8,7 @@ from ...formats.prepared import TILED
 from ...formats.sizes import round_up
 from ...formats.tiled import TILE_K
 from ...gemm.hopper.kernel import hopper_kernel
-from ...gemm.hopper.layouts import shared_x
+from ...gemm.hopper.layouts import shared_x, subtile_heights
 from ...spec.checks import VECTOR_BYTES
 from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, TensorMap, chain
 from ...spec.problem import Epilogue, Operand, Problem, dense
@@ -42,8 +42,7 @@ def _tensor_maps(problem: Problem, spec: KernelSpec, x: Operand) -> dict[str, Te
     """One for each subtile, where TMA copies x."""
     maps: dict[str, TensorMap | None] = dict.fromkeys(_MAP_PARAMETERS)
     if spec.overhang:
-        subtiles = (1 << power for power in range(spec.block_m.bit_length(), 0, -1) if spec.block_m >> power & 1)
-        for name, tokens in zip(maps, subtiles, strict=False):
+        for name, tokens in zip(maps, subtile_heights(spec.block_m), strict=False):
             maps[name] = TensorMap(
                 pointer=Pointer(x.name),
                 rows=problem.rows,

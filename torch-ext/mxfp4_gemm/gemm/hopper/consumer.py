@@ -4,8 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .. import dependent_launch
-from . import fixup, flagged_fixup, segments
-from .loop import multiply, multiply_by_mma_sync, ping_pong_arrive, ping_pong_wait, zero_accumulators
+from . import fixup, flagged_fixup, segments, wgmma
+from .layouts import subtile_heights
+from .loop import multiply, multiply_by_mma_sync, ping_pong_arrive, ping_pong_wait
 from .records import Operands, Partition, PipelineState, Ring, Segment
 from .results import finish_subtile, load_bias, load_row_scales, load_x_row_scales
 
@@ -21,7 +22,7 @@ def _multiply_and_park(
     SPEC: gl.constexpr,
 ) -> tuple[gl.tuple, PipelineState]:
     """W4A8's accumulators lose more as they grow. No registers are left to promote them to, so scratch takes them."""
-    subtiles = zero_accumulators(SPEC)
+    subtiles = wgmma.as_subtiles(wgmma.zeros(SPEC), SPEC)
     for done in range(0, gl.maximum(segment.steps, 1), SPEC.longest_sum):
         steps = gl.minimum(segment.steps - done, SPEC.longest_sum)
         subtiles, state = multiply(ring, state, segment.k + done * SPEC.block_k, steps, row_scales, WARPGROUP, SPEC)
@@ -65,7 +66,8 @@ def _compute_segment(
 ) -> PipelineState:
     row_scales = load_row_scales(operands, segment, WARPGROUP, SPEC) if SPEC.fp8 or SPEC.fp16 else 0
     x_row_scales = [
-        load_x_row_scales(operands, segment, t.shape[1], SPEC) if SPEC.x_unit else 0 for t in zero_accumulators(SPEC)
+        load_x_row_scales(operands, segment, tokens, SPEC) if SPEC.x_unit else 0
+        for tokens in gl.tuple(subtile_heights(SPEC.block_m))
     ]
     bias = load_bias(segment, output, WARPGROUP, SPEC, EPILOGUE) if EPILOGUE.bias_columns else None
     subtiles, state = multiply_segment(segment, operands, ring, state, row_scales, WARPGROUP, SPEC)

@@ -13,10 +13,9 @@ that no finished call leaves behind. Other data matches it by a chance of 2^-64.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .layouts import in_order, subtile_start
+from .layouts import WARPS, in_order, subtile_start
 
 SET = gl.constexpr(0x5BD1_E995_C6A4_A793)
-_WARPS = gl.constexpr(4)  # of a warpgroup
 _LANES = gl.constexpr(32)
 _SPARE_REGISTERS = gl.constexpr(48)  # of a thread, beside its accumulators and those that it has asked for
 _MOST_AT_ONCE = gl.constexpr(4)  # peers whose accumulators are asked for before any are added
@@ -53,10 +52,10 @@ def _flags(
     scratch: gl.tensor, first: gl.tensor, WARPGROUP: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Each thread's lane, and the address of its warp's flag in the program that many after `first`."""
-    threads = gl.arange(0, _WARPS * _LANES, in_order(1))
+    threads = gl.arange(0, WARPS * _LANES, in_order(1))
     lanes = threads % _LANES
     flags = slot_of(scratch, gl.num_programs(0), 0, SPEC).to(gl.pointer_type(gl.int64))
-    return lanes, (flags + (((first + lanes) * SPEC.warpgroups + WARPGROUP) * _WARPS + threads // _LANES)).to(gl.int64)
+    return lanes, (flags + (((first + lanes) * SPEC.warpgroups + WARPGROUP) * WARPS + threads // _LANES)).to(gl.int64)
 
 
 @gluon.jit

@@ -6,6 +6,8 @@ Every layout of registers is for one warpgroup of four warps, and its 64 rows of
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+WARPS = gl.constexpr(4)  # of a warpgroup
+
 
 @gluon.constexpr_function
 def _powers(start: int, stop: int) -> list[int]:
@@ -69,8 +71,13 @@ def gathered_quarters(rows: int, tokens: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.constexpr_function
-def subtile_start(block_m: int, tokens: int) -> int:
+def subtile_heights(block_m: int) -> tuple[int, ...]:
     """A tile's subtiles are the powers of two that add up to its tokens, the largest first."""
+    return tuple(tokens for tokens in _powers(1, 2 * block_m)[::-1] if block_m & tokens)
+
+
+@gluon.constexpr_function
+def subtile_start(block_m: int, tokens: int) -> int:
     return block_m - block_m % (2 * tokens)
 
 

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from . import layouts, mma_sync, transposed, wgmma
+from . import mma_sync, transposed, wgmma
 from .decode import decode, load_scales, load_words
 from .records import PipelineState, Ring
 from .ring import advance, filled, release, wait
@@ -61,15 +61,6 @@ def _release_previous(state: PipelineState, wanted: gl.tensor, SPEC: gl.constexp
 
 
 @gluon.jit
-def zero_accumulators(SPEC: gl.constexpr) -> gl.tuple:
-    subtiles = ()
-    for power in gl.static_range(8, 2, -1):
-        if SPEC.block_m >> power & 1:
-            subtiles += (gl.zeros([SPEC.rows, 1 << power], gl.float32, layouts.accumulator(1 << power, SPEC.fp8)),)
-    return subtiles
-
-
-@gluon.jit
 def _promoted(totals: gl.tuple, run: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
     """Adds a run's fragments to those of the totals from FIRST."""
     added = totals[:FIRST]
@@ -96,7 +87,7 @@ def multiply(
     FIRST: gl.constexpr = min(SPEC.run_m, SPEC.block_m) // wgmma.FRAGMENT
     SECOND_RUN: gl.constexpr = len(totals) > FIRST
     # No other warpgroup fills a lone warpgroup's pauses, and ptxas would gather W4A4's decoding in the middle of a run.
-    # It moves nothing across a wait, so waits that never block spread that work out.
+    # Waits that never block make it spread that work out.
     PACED: gl.constexpr = SPEC.promotes and SPEC.warpgroups == 1 and not SECOND_RUN
     LEAD: gl.constexpr = _LONG_LEAD if PACED and SPEC.block_m >= _LONG_LEAD_TOKENS and SPEC.overhang > 0 else 1
     words, scales = _receive(ring, state, k, row_scales, WARPGROUP, SPEC)

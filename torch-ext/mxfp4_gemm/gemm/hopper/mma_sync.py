@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from . import layouts
 from .decode import as_operand, decode
-from .ring import LINE_BYTES, VECTOR_BYTES, x_address
+from .ring import LINE_BYTES, VECTOR_BYTES, terms_bytes, x_address
 
 _BY_QUARTERS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # of (quarter, rows, tokens)
 _BY_ROWS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
@@ -66,7 +66,7 @@ def add_step(
     weights = as_operand(decode(words, scales, 0, SPEC), LAYOUT, SPEC)
     OPERAND: gl.constexpr = gl.DotOperandLayout(1, LAYOUT, 2)
     for term in gl.static_range(SPEC.terms):
-        x = _load_x(x_address(stage, SPEC) + term * (SPEC.lines * SPEC.ring_m * LINE_BYTES), SPEC)
+        x = _load_x(x_address(stage, SPEC) + terms_bytes(term, SPEC.lines, SPEC.ring_m), SPEC)
         x = x.reshape(SPEC.block_m, 4, SPEC.part).permute(1, 2, 0) if SPEC.quarters else x.permute(1, 0)
         x = gl.convert_layout(x, OPERAND, assert_trivial=True)
         accumulator = mma_v2(weights, x, accumulator)

@@ -9,10 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import layouts
+from .layouts import WARPS
 from .records import PipelineState, Ring
 
 LINE_BYTES, VECTOR_BYTES = gl.constexpr(128), gl.constexpr(16)
-_THREADS, _WARPS = gl.constexpr(128), gl.constexpr(4)  # of a warpgroup
+_THREADS = gl.constexpr(128)  # of a warpgroup
 _BARRIER_BYTES, _ROOM_ROW = gl.constexpr(8), gl.constexpr(256)
 _SETTING_UP_WARP = gl.constexpr(3)  # those before it ask the caches for the weights and the tensor maps meanwhile
 _synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
@@ -25,13 +26,13 @@ def _room() -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _stage_bytes(terms: int, lines: int, tokens: int) -> int:
+def terms_bytes(terms: int, lines: int, tokens: int) -> int:
     return terms * lines * tokens * LINE_BYTES.value
 
 
 @gluon.jit
 def x_address(stage: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    return _room() + stage * _stage_bytes(SPEC.terms, SPEC.lines, SPEC.ring_m)
+    return _room() + stage * terms_bytes(SPEC.terms, SPEC.lines, SPEC.ring_m)
 
 
 @gluon.jit
@@ -141,10 +142,10 @@ def allocate(SPEC: gl.constexpr) -> Ring:
         scale_tiles = gl.allocate_shared_memory(
             gl.int32, [SLOTS, SPEC.rows, SCALE_WORDS], layouts.shared_scales(SCALE_WORDS, SPEC.w_scales)
         )
-    MAPPING_WARPS: gl.constexpr = min(SPEC.lines, _WARPS) if SPEC.overhang else 0
+    MAPPING_WARPS: gl.constexpr = min(SPEC.lines, WARPS) if SPEC.overhang else 0
     FILLERS: gl.constexpr = _THREADS * (1 + (SPEC.scale_read == "bytes")) + MAPPING_WARPS
-    ORIGIN: gl.constexpr = SPEC.stages * _stage_bytes(SPEC.terms, SPEC.lines, SPEC.ring_m)
-    CODE: gl.constexpr = _setting_up(ORIGIN, SPEC.stages, FILLERS, _WARPS * SPEC.warpgroups, SPEC.overhang > 0)
+    ORIGIN: gl.constexpr = SPEC.stages * terms_bytes(SPEC.terms, SPEC.lines, SPEC.ring_m)
+    CODE: gl.constexpr = _setting_up(ORIGIN, SPEC.stages, FILLERS, WARPS * SPEC.warpgroups, SPEC.overhang > 0)
     in_one_thread(CODE, _SETTING_UP_WARP)
     return Ring(room=room, w=w_tiles, scales=scale_tiles)
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from . import layouts
 from .decode import pick
-from .ring import x_address
+from .ring import LINE_BYTES, x_address
 
 FRAGMENT = gl.constexpr(8)  # tokens
 _REGISTERS = gl.constexpr(4)  # of a thread, in a fragment and in an instruction's weights
@@ -37,8 +37,8 @@ def _code(fragments: int, products: int, adds: bool, types: str, start: int, fir
     code = ["{ .reg .b64 x;    wgmma.fence.sync.aligned;"]
     for term in range(terms):
         for product in range(products):
-            line, byte = divmod((first + product) * _OPERAND_BYTES, 128)
-            offset = ((term * lines + line) * tokens + start) * 128 + byte
+            line, byte = divmod((first + product) * _OPERAND_BYTES, LINE_BYTES.value)
+            offset = ((term * lines + line) * tokens + start) * LINE_BYTES.value + byte
             left = ", ".join(f"${weights + 4 * product + index}" for index in (0, 2, 1, 3))
             scales = f"{int(adds or term + product > 0)}, 1, 1" + ", 0" * ("16" in types)
             code += [
@@ -131,12 +131,11 @@ def _joined(fragments: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _subtile(fragments: gl.tuple, TOKENS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    own = fragments[layouts.subtile_start(SPEC.block_m, TOKENS) // FRAGMENT :][: TOKENS // FRAGMENT]
+    return gl.convert_layout(_joined(own), layouts.accumulator(TOKENS, SPEC.fp8), assert_trivial=True)
+
+
+@gluon.jit
 def as_subtiles(fragments: gl.tuple, SPEC: gl.constexpr) -> gl.tuple:
-    subtiles = ()
-    for power in gl.static_range(8, 2, -1):
-        if SPEC.block_m >> power & 1:
-            own = fragments[layouts.subtile_start(SPEC.block_m, 1 << power) // FRAGMENT :][: (1 << power) // FRAGMENT]
-            subtiles += (
-                gl.convert_layout(_joined(own), layouts.accumulator(1 << power, SPEC.fp8), assert_trivial=True),
-            )
-    return subtiles
+    return [_subtile(fragments, tokens, SPEC) for tokens in gl.tuple(layouts.subtile_heights(SPEC.block_m))]

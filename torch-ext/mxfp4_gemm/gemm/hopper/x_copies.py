@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import layouts, ring
-from .layouts import indices, opaque
+from .layouts import WARPS, indices, opaque
 from .records import Operands, Segment
 from .ring import LINE_BYTES, VECTOR_BYTES
 
@@ -57,9 +57,10 @@ def _row_code(lines: int, tokens: int, line_columns: int, masks_columns: bool) -
     """Its operands are the target, the source, and the columns that are left to read."""
     code = ["{ .reg .pred exists; .reg .b32 size;"]
     for line in range(lines):
+        start = line * LINE_BYTES.value
         if masks_columns or not line:
             code.append(f"setp.gt.s32 exists, $3, {line * line_columns};    selp.b32 size, 16, 0, exists;")
-        code.append(f"cp.async.cg.shared.global [$1 + {line * tokens * 128}], [$2 + {line * 128}], 16, size;")
+        code.append(f"cp.async.cg.shared.global [$1 + {start * tokens}], [$2 + {start}], 16, size;")
     return "\n".join([*code, "} // $0"])
 
 
@@ -113,21 +114,21 @@ def prefetch_maps(SPEC: gl.constexpr) -> None:
 @gluon.constexpr_function
 def _map_code(lines: int, tokens: int, line_columns: int) -> str:
     """Its operands are the warp, its first line's target and column, the first row, and the barrier."""
-    subtiles, own_lines = [1 << power for power in range(8, 2, -1) if tokens >> power & 1], range(0, lines, 4)
+    own_lines, line_bytes = range(0, lines, WARPS.value), LINE_BYTES.value
     code = [
         "{ .reg .pred idle, chosen; .reg .b64 map; .reg .b32 column, row;",
-        f"setp.ge.s32 idle, $1, {lines};    @idle bra.uni DONE;" * (lines < 4),
+        f"setp.ge.s32 idle, $1, {lines};    @idle bra.uni DONE;" * (lines < WARPS.value),
         "elect.sync _|chosen, -1;    @!chosen bra DONE;",
-        f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$5], {len(own_lines) * tokens * 128};",
+        f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$5], {len(own_lines) * tokens * line_bytes};",
     ]
-    for index in range(len(subtiles)):
-        first = sum(subtiles[:index])
+    for index, height in enumerate(layouts.subtile_heights(tokens)):
+        first = layouts.subtile_start(tokens, height)
         code.append(_find_map(index))
         for line in own_lines:
             code += [
                 f"add.s32 column, $3, {line * line_columns};    add.s32 row, $4, {first};",
                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes",
-                f"[$2 + {(line * tokens + first) * 128}], [map, {{column, row}}], [$5];",
+                f"[$2 + {(line * tokens + first) * line_bytes}], [map, {{column, row}}], [$5];",
             ]
     return "\n".join([*code, "DONE: } // $0"])
 
