@@ -1,4 +1,4 @@
-"""The host's deal of a GEMM's steps to Hopper's programs. `test_hopper.py` runs such deals on the GPU."""
+"""The stream-K partition of a GEMM's steps among Hopper's programs. `test_hopper.py` runs such partitions."""
 
 import collections
 import itertools

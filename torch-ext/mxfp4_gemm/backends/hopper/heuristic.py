@@ -8,6 +8,7 @@ choice takes 1% longer than the fastest that was timed, and at worst 22%, with a
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -98,9 +99,10 @@ TILES = (
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
 _SHORT_K = 512  # which a low tile takes in one step
+_TIMED_AT_SHORT_K = {(tile.route, tile.block_m) for tile in TILES if tile.block_k == _SHORT_K}
 
 _LONG, _L2_BYTES = 300, 25e6  # the call that lowers the clock most, and what L2 holds of x
-_CUBLAS_ROWS = 128  # the height of cuBLAS's tiles
+_CUBLAS, _CUBLAS_ROWS = Config(route="library"), 128  # and the height of its tiles
 
 # "By size" is for each token of each warpgroup.
 COSTS = SimpleNamespace(
@@ -143,12 +145,26 @@ def _cublas_time(problem: Problem, costs: SimpleNamespace) -> float:
     return costs.cublas + column * problem.k
 
 
+def _count(tile: Tile, problem: Problem) -> int:
+    return cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
+
+
+def _call_time(loop: float, busy: float, tile: Tile, problem: Problem, costs: SimpleNamespace) -> float:
+    """The launch, the pass over x, and a loop that keeps that share of the chip busy."""
+    m, n, k = size_class(problem.m), problem.n, problem.k
+    loop *= 1 + busy**2 * (costs.busy + costs.busy_and_long * min(loop / _LONG, 1))
+    time = math.hypot(loop**2, (n * k / costs.weights_per_microsecond) ** 2) ** 0.5  # the longer, or a little more
+    if not takes_x_as_it_is(problem):
+        time += costs.pass_launch + costs.pass_element * m * k + costs.pass_row * k / 1024 * (tile.route == "fp8")
+    return costs.launch + time
+
+
 def estimate(
     config: Config, tile: Tile | None, problem: Problem, target: Target, costs: SimpleNamespace = COSTS
 ) -> float:
     if tile is None:
         return _cublas_time(problem, costs)
-    m, n, k, size = size_class(problem.m), problem.n, problem.k, tile.block_m * tile.groups
+    m, k, size = size_class(problem.m), problem.k, tile.block_m * tile.groups
     grid = grid_of(config, problem, target, cdiv(m, tile.block_m))
     work, thousands = grid.partition, config.block_k / 1024
     left = work.length * work.stream_k_programs + work.longer  # steps after the waves
@@ -161,7 +177,7 @@ def estimate(
     run = cdiv(left, work.stream_k_programs) * thousands * max(alone, sharing * shared)
     loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
     busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
-    time = costs.launch + costs.first_step * thousands + costs.store * size * resident * (work.waves + bool(left))
+    time = costs.first_step * thousands + costs.store * size * resident * (work.waves + bool(left))
     if left and (pieces := work.stream_k_programs * grid.steps / left) != 1:
         time += costs.fixup + costs.fixup_by_size * size * sharing
         time += (costs.partner + costs.partner_by_size * size) * max(pieces - 1, 0)
@@ -169,48 +185,54 @@ def estimate(
             time += costs.straddle_by_size * size * sharing
             loop += costs.l2_misses * run * min(m * k * x_bytes / _L2_BYTES, 1)
             loop += costs.apart * run * (x_bytes * tile.block_m / shared) ** 2
-    loop *= 1 + busy**2 * (costs.busy + costs.busy_and_long * min(loop / _LONG, 1))
-    time += math.hypot(loop**2, (n * k / costs.weights_per_microsecond) ** 2) ** 0.5  # the longer, or a little more
-    if not takes_x_as_it_is(problem):
-        time += costs.pass_launch + costs.pass_element * m * k + costs.pass_row * k / 1024 * (tile.route == "fp8")
-    return time
+    return time + _call_time(loop, busy, tile, problem, costs)
+
+
+def _lower_bound(tile: Tile, problem: Problem, target: Target) -> float:
+    """No partition's estimate is less than with the work spread evenly over the SMs, and no fixup."""
+    return _call_time(_count(tile, problem) * problem.k / 1024 * tile.shared / target.units, 1, tile, problem, COSTS)
 
 
 def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
     """Each way to partition the tiles, with as many programs on an SM as the grid needs."""
     if tile.block_m <= _LOW_TILE and problem.m > tile.block_m:
         return
-    tiles = cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
+    tiles = _count(tile, problem)
     block_k = _SHORT_K if tile.block_k < problem.k <= _SHORT_K and tile.block_m <= 64 else tile.block_k
-    steps = cdiv(problem.k, block_k)
-    for splits in sorted({min(splits, steps) for splits in _SPLITS}):
-        resident = min(cdiv(tiles * splits, target.units), len(tile.stages))
+    choices = sorted({min(splits, cdiv(problem.k, block_k)) for splits in _SPLITS})
+    for resident, own in groupby(choices, lambda splits: min(cdiv(tiles * splits, target.units), len(tile.stages))):
+        if block_k > tile.block_k and resident == 1 and (tile.route, tile.block_m) in _TIMED_AT_SHORT_K:
+            continue  # another tile is that kernel, and has its times
         config = Config(
             route=tile.route,
             block_m=tile.block_m,
             block_k=block_k,
             groups=tile.groups,
-            splits=splits,
             stages=tile.stages[resident - 1],
             resident=resident,
         )
         if problem.transposed and tile.groups > 1:
             config = for_transposed(config)
         config = config._replace(stages=max(min(most_stages(config, problem), config.stages), 1))
-        if why_illegal(config, problem, target) is None:
-            yield config
+        for splits in () if why_illegal(config, problem, target) else own:
+            yield config._replace(splits=splits)
             if splits > 1 and tiles > target.units * resident:
-                yield config._replace(held_waves=1)
+                yield config._replace(splits=splits, held_waves=1)
 
 
 def options(problem: Problem, target: Target) -> dict[Config, Tile | None]:
     """The configs that the heuristic weighs, each with its tile. The route through cuBLAS has none."""
     tiled = {config: tile for tile in TILES for config in _configs(tile, problem, target)}
-    return {**tiled} if why_illegal(cublas := Config(route="library"), problem, target) else {**tiled, cublas: None}
+    return {**tiled} if why_illegal(_CUBLAS, problem, target) else {**tiled, _CUBLAS: None}
 
 
 def default_config(problem: Problem, target: Target) -> Config:
+    """The option with the least estimate. Weighing them all would take milliseconds for each size class."""
     if problem.stack and problem.stack.offsets:
         return expert_tiles.default_config(problem, problem.stack, target)
-    tiles = options(problem, target)
-    return min(tiles, key=lambda config: estimate(config, tiles[config], problem, target))
+    times = {} if why_illegal(_CUBLAS, problem, target) else {_CUBLAS: _cublas_time(problem, COSTS)}
+    for bound, tile in sorted((_lower_bound(tile, problem, target), tile) for tile in TILES):
+        if bound >= min(times.values(), default=math.inf):
+            break
+        times |= {config: estimate(config, tile, problem, target) for config in _configs(tile, problem, target)}
+    return min(times, key=times.__getitem__)
