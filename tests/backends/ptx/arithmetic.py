@@ -35,6 +35,7 @@ _PLAIN = {
     "ex2": np.exp2,
     "rsqrt": lambda a: a**-0.5,
 }
+_PLAIN_MODIFIERS = {"rn", "approx", "full", "ftz", "lo", "hi", "wide", "NaN", "xorsign", "abs"}
 _KEEPING_NAN = {"min": np.minimum, "max": np.maximum}
 
 
@@ -44,10 +45,11 @@ def _flushed(value):
 
 def _plain(name):
     def run(group, modifiers, result, *sources):
-        if {"sat", "cc", "rz", "rm", "rp"} & {*modifiers}:
+        kind, *narrow = filter(values.is_type, modifiers)  # Blackwell adds a half, or a product of halves, to a float
+        if {*modifiers} - {kind, *narrow, *_PLAIN_MODIFIERS}:
             raise Unsupported("a modifier")
-        kind, function = modifiers[-1], (_KEEPING_NAN if "NaN" in modifiers else _PLAIN)[name]
-        operands = [group.read(each, kind) for each in sources]
+        function = (_KEEPING_NAN if "NaN" in modifiers else _PLAIN)[name]
+        operands = [*(group.read(each, modifiers[-1]) for each in sources[:-1]), group.read(sources[-1], kind)]
         if "hi" in modifiers:
             value = operands[0].astype(object) * operands[1].astype(object) >> values.width(kind)
             value = sum(operands[2:], value.astype(operands[0].dtype))

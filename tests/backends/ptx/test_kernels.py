@@ -45,14 +45,15 @@ def test_hoppers_routes(force_config, mode, layout, dtype, config):
     assert runs[-1][0].arguments["SPEC"].block_m == config.block_m
 
 
+def run_layer(arguments, *given):
+    return mxfp4_gemm.Experts(**arguments)(*given)
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("tokens, kernel", [(5, "few_tokens_kernel"), (60, "hopper_kernel")])
 def test_a_layer_of_experts_on_hopper(tokens, kernel):
-    def run(arguments, *given):
-        return mxfp4_gemm.Experts(**arguments)(*given)
-
     with interpreted(H100) as runs:
-        expert_layers.check_layer(run, tokens, 2, BF16, expert_layers.GPT_OSS)
+        expert_layers.check_layer(run_layer, tokens, 2, BF16, expert_layers.GPT_OSS)
     assert [compiled.name for _, compiled in runs].count(kernel) == 2
 
 
@@ -67,6 +68,14 @@ def test_an_inputs_gradient_on_hopper():
 def test_the_portable_kernel_as_other_chips_compile_it(arch, mode, rows, dtype):
     with interpreted(offline.target_named(arch)):
         calls.check(Backend("portable", HOPPER.device), mode, "prepared", *calls.ragged("plain", rows, dtype))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+def test_a_layer_of_experts_as_other_chips_compile_it(arch):
+    arguments = expert_layers.layer(experts=3, hidden=192, inner=128)
+    with interpreted(offline.target_named(arch)):
+        expert_layers.agrees(run_layer, arguments, *expert_layers.routed(arguments, 100, 2))
 
 
 @pytest.mark.parametrize(
