@@ -194,6 +194,7 @@ def test_the_performance_page_shows_the_committed_results():
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
         report.by_rows(results["drawn"]),
+        report.rises(results["sweep"]),
         report.by_rows(portable["drawn"]),
         *(
             table(layers["experts"])
