@@ -9,7 +9,7 @@ from ...spec.plan import Buffer, Launch, Plan, Pointer, Target, chain
 from ...spec.problem import ExpertLayer, Problem
 from .. import experts, passes, routing
 from . import launches
-from .config import Config, fitted, has_whole_blocks, room, takes_x_as_it_is
+from .config import Config, fitted, has_whole_blocks, takes_x_as_it_is
 from .kernel_spec import KernelSpec, kernel_spec
 
 TOKENS = 8  # with twice as many, sorting them is as quick
@@ -19,19 +19,8 @@ _LEAST_TOP_K, _MOST_TOP_K = 8, 32  # that the kernel is compiled for: one pick i
 def _product(layer: ExpertLayer, problem: Problem, target: Target, config: Config, hits: int) -> Plan:
     config, sums = fitted(config, problem), problem.epilogue.gate is None
     first, x, x_columns = launches.prepare_x(problem, target, config, by_cublas=False)
-    span, most_top_k = (
-        passes.span_of(problem, 1, config.block_k),
-        max(next_power_of_two(layer.down.top_k), _LEAST_TOP_K),
-    )
-    spec = kernel_spec(problem, config, span, x, x_columns, repairs=False)._replace(
-        unsorted=True,
-        most_top_k=most_top_k,
-        shares_x=not sums,
-        sums=sums,
-        panel=1,
-        keeps_x=False,
-        stages=config.stages,
-        room=room(config, problem),
+    spec = kernel_spec(problem, config, x, x_columns, unsorted=True)._replace(
+        most_top_k=max(next_power_of_two(layer.down.top_k), _LEAST_TOP_K), shares_x=not sums, sums=sums
     )
     plain = KernelSpec(*spec)
     tiles = plain.column_tiles * (1 if sums else hits)

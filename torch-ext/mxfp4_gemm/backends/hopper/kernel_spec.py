@@ -160,10 +160,14 @@ def _lower_heights(problem: Problem, config: Config) -> list[Config]:
     return configs
 
 
-def kernel_spec(problem: Problem, config: Config, span: int, x: Operand, x_columns: int, repairs: bool) -> KernelSpec:
+def kernel_spec(
+    problem: Problem, config: Config, x: Operand, x_columns: int, *, repairs: bool = False, unsorted: bool = False
+) -> KernelSpec:
+    span = passes.span_of(problem, 1, config.block_k)
     fp8, terms, steps = config.route in FP8_ROUTES, passes.terms(problem), span // config.block_k
-    stages = min(config.stages, 2 * steps)  # twice a tile's steps let the next tile's loads start
-    experts, panel = has_experts(problem), panel_of(config, problem)
+    # Twice a tile's steps let the next tile's loads start. Unsorted, a program runs on through several experts.
+    stages = config.stages if unsorted else min(config.stages, 2 * steps)
+    experts, panel = has_experts(problem), 1 if unsorted else panel_of(config, problem)
     if keeps_x := panel > 1 and steps <= config.stages:
         stages = config.stages - config.stages % steps
     in_layer = bool(problem.stack and problem.stack.routed_among)
@@ -215,6 +219,7 @@ def kernel_spec(problem: Problem, config: Config, span: int, x: Operand, x_colum
         producer_registers=producer_registers,
         repairs=repairs,
         panel=panel,
+        unsorted=unsorted,
         flagged_fixup=flagged_fixup,
         slot_bytes=TILE_ROWS * config.block_m * torch.float32.itemsize * (1 + flagged_fixup + (longest_sum < steps)),
     )

@@ -86,7 +86,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Plan:
     span = passes.span_of(problem, 1, config.block_k)
     first, x, x_columns = prepare_x(problem.ungathered, target, config, repairs)
     listing, row_tiles, stack = schedule(problem, target, config.block_m)
-    spec = kernel_spec(problem, config, span, x, x_columns, repairs)
+    spec = kernel_spec(problem, config, x, x_columns, repairs=repairs)
     plain = KernelSpec(*spec)
     programs, _, splits, held_waves, work = grid_of(config, problem, target, row_tiles.most)
     has_slots = (splits > 1 and plain.panel == 1) or plain.longest_sum < plain.steps

@@ -105,7 +105,10 @@ def fill(stage: gl.tensor, SPEC: gl.constexpr) -> None:
 
 @gluon.jit
 def check_room(ring: Ring) -> None:
-    """Fails the launch under a Triton that allocates otherwise. It runs last, while the results are on their way."""
+    """Fails the launch under a Triton that allocates otherwise. It runs last, while the results are on their way.
+
+    It is also the one use of the room that Triton sees. Without it, the room would not be allocated.
+    """
     _ptx("st.shared.b32 [$1], 1;", (_room(),))
     _synchronize()
     ring.room.index(0).store(gl.zeros([_ROOM_ROW // 4], gl.int32, layouts.in_order(1)))
