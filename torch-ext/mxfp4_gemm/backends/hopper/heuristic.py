@@ -1,8 +1,8 @@
 """Hopper's heuristic: it estimates the time of each tile and each way to partition it, and takes the least.
 
-Times are in microseconds. The constants are a least-squares fit to 3,579 timings of 22 layers on an H100 80GB HBM3,
-with a cold cache and a plain kernel before each call. Most have 17 to 512 rows. On layers that a fit has not seen, its
-choice takes 1% longer than the fastest that was timed, and at worst 22%, with a small N.
+Times are in microseconds. The constants are least-squares fits to about 4,700 timings on an H100 80GB HBM3, with a cold
+cache and a plain kernel before each call. Most have 17 to 512 rows. On layers that a fit has not seen, its choice takes
+1% longer than the fastest that was timed, and at worst 22%, with a small N.
 `tools/fit_hopper.py` takes such timings, and fits `TILES` and `COSTS` to them.
 """
 
@@ -61,8 +61,11 @@ TILES = (
     Tile("bf16",     224, 128, 2, (3,),   7.88, 7.88),
     Tile("bf16",     240, 128, 2, (3,),   8.20, 8.20),
     Tile("bf16",     256, 128, 2, (3,),   8.89, 8.89),
+    Tile("fp8",       32, 512, 1, (3,),   1.17, 1.17),
     Tile("fp8",       32, 256, 1, (4, 4), 1.45, 0.99),
+    Tile("fp8",       48, 512, 1, (3,),   1.29, 1.29),
     Tile("fp8",       48, 256, 1, (4, 4), 1.45, 1.14),
+    Tile("fp8",       64, 512, 1, (3,),   1.45, 1.45),
     Tile("fp8",       64, 256, 1, (4, 4), 1.55, 1.27),
     Tile("fp8",       80, 256, 2, (4,),   2.80, 2.80),
     Tile("fp8",       96, 256, 1, (5,),   1.75, 1.75),
@@ -74,9 +77,11 @@ TILES = (
     Tile("fp8",      144, 128, 2, (5,),   4.00, 4.00),
     Tile("fp8",      160, 128, 2, (5,),   4.34, 4.34),
     Tile("fp8",      192, 128, 2, (5,),   5.13, 5.13),
+    Tile("fp8_fast",  32, 512, 1, (3,),   1.28, 1.28),
     Tile("fp8_fast",  32, 256, 1, (4, 4), 1.48, 1.15),
     Tile("fp8_fast",  48, 512, 1, (3,),   1.31, 1.31),
     Tile("fp8_fast",  48, 256, 1, (4, 4), 1.58, 1.19),
+    Tile("fp8_fast",  64, 512, 1, (3,),   1.35, 1.35),
     Tile("fp8_fast",  64, 256, 1, (4, 4), 1.52, 1.23),
     Tile("fp8_fast",  80, 256, 2, (4,),   2.51, 2.51),
     Tile("fp8_fast",  96, 256, 1, (4, 3), 1.54, 1.44),
@@ -98,8 +103,6 @@ TILES = (
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
-_SHORT_K = 512  # which a low tile takes in one step
-_TIMED_AT_SHORT_K = {(tile.route, tile.block_m) for tile in TILES if tile.block_k == _SHORT_K}
 
 _LONG, _L2_BYTES = 300, 25e6  # the call that lowers the clock most, and what L2 holds of x
 _CUBLAS, _CUBLAS_ROWS = Config(route="library"), 128  # and the height of its tiles
@@ -198,15 +201,12 @@ def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
     if tile.block_m <= _LOW_TILE and problem.m > tile.block_m:
         return
     tiles = _count(tile, problem)
-    block_k = _SHORT_K if tile.block_k < problem.k <= _SHORT_K and tile.block_m <= 64 else tile.block_k
-    choices = sorted({min(splits, cdiv(problem.k, block_k)) for splits in _SPLITS})
+    choices = sorted({min(splits, cdiv(problem.k, tile.block_k)) for splits in _SPLITS})
     for resident, own in groupby(choices, lambda splits: min(cdiv(tiles * splits, target.units), len(tile.stages))):
-        if block_k > tile.block_k and resident == 1 and (tile.route, tile.block_m) in _TIMED_AT_SHORT_K:
-            continue  # another tile is that kernel, and has its times
         config = Config(
             route=tile.route,
             block_m=tile.block_m,
-            block_k=block_k,
+            block_k=tile.block_k,
             groups=tile.groups,
             stages=tile.stages[resident - 1],
             resident=resident,
