@@ -188,8 +188,8 @@ def test_the_performance_page_shows_the_committed_results():
         for run in ("", "-experts", "-costs", "-portable", "-training")
     )
     (gpt_oss, _, starts), (qwen, *_) = (
-        serving.tables(json.loads((ROOT / f"benchmarks/results/nvidia-h200-serving-{model}.json").read_text()))
-        for model in serving.MODELS
+        serving.tables(json.loads((ROOT / f"benchmarks/results/nvidia-{gpu}-serving-{model}.json").read_text()))
+        for gpu, model in zip(("h100-80gb-hbm3", "h200"), serving.MODELS, strict=True)
     )
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
