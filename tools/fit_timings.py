@@ -28,6 +28,7 @@ from workload import Shape, Workload
 Timer = Callable[[Sequence[Call], torch.Tensor, float], float]  # the calls, their x and a budget in ms, to µs per call
 _MODES = ("weight_only", "w4a4", "w4a8")
 _ROW_COUNTS = 4  # for each layer. They share its weights, and many of its kernels
+_SHORT_KS, _SHORT_EVERY = (256, 512, 768, 1024), 4  # as low-rank projections have, which the drawn models lack
 _BUDGET_MS = 5
 _POOL = 4  # configs are drawn from this many times as many: the others are too slow to matter
 
@@ -66,11 +67,12 @@ def read(path: Path) -> list[Timing]:
 
 
 def draw(seed: int, units: int) -> Iterator[list[Drawn]]:
-    """Layers of published models without end. Each has a mode, and Ms on a log scale."""
+    """Layers of published models without end. Each has a mode, and Ms on a log scale. Some get a short K."""
     chance = random.Random(seed)
     for index in itertools.count(seed):
         model = chance.choice(list(drawn.MODELS.values()))
         n, k = chance.choice(drawn.layers(model, chance.choice(model.ranks)))
+        k = k if index % _SHORT_EVERY else chance.choice(_SHORT_KS)
         rows = [round(drawn.MOST_ROWS ** ((part + chance.random()) / _ROW_COUNTS)) for part in range(_ROW_COUNTS)]
         yield [Drawn(mode=_MODES[index % len(_MODES)], m=m, n=n, k=k, units=units) for m in rows]
 

@@ -42,7 +42,7 @@ def test_known_constants_are_recovered():
     fitted = fit_costs.fit(fit_costs.samples_of(synthetic(truth, 18, 30, noise=0.002)))
     # A tile that shares an SM shows only the longer of its two times, and some costs are a sliver of any call.
     tiles = [(tile, "alone") for tile in heuristic.TILES if len(tile.stages) == 1 and tile.block_m > 16]
-    names = [*tiles, "launch", "store", "weights_per_microsecond", "fixup", "partner", "pass_element"]
+    names = [*tiles, "launch", "looping", "store", "weights_per_microsecond", "fixup", "partner", "pass_element"]
     assert {name: fitted[name] for name in names} == pytest.approx({name: truth[name] for name in names}, rel=0.04)
     assert fitted["second_term"] == pytest.approx(SHIPPED["second_term"])  # no timing has fp16
 

@@ -1,4 +1,4 @@
-"""Hopper's heuristic passes over most tiles without estimating them."""
+"""Hopper's heuristic: the tiles that it passes over, and choices that timings on an H100 have settled."""
 
 import dataclasses
 
@@ -29,3 +29,17 @@ def test_it_chooses_as_if_it_had_estimated_every_option(mode, m, columns, blocks
     options = heuristic.options(problem, H100)
     times = {config: heuristic.estimate(config, tile, problem, H100) for config, tile in options.items()}
     assert times[heuristic.default_config(problem, H100)] == min(times.values())
+
+
+@pytest.mark.parametrize("mode", ["weight_only", "w4a4", "w4a8"])
+@pytest.mark.parametrize("m", [4, 16, 32, 48])
+@pytest.mark.parametrize("n, k", [(2880, 512), (4096, 384), (7168, 512)])
+def test_few_rows_take_a_short_k_in_one_step(mode, m, n, k):
+    assert heuristic.default_config(tuning.example(mode, "tiled", m, n, k), H100).block_k >= k
+
+
+@pytest.mark.parametrize("m", range(64, 257, 16))
+@pytest.mark.parametrize("n, k", [(8192, 8192), (7168, 2048), (6144, 4096)])
+def test_w4a8_has_a_tile_that_its_rows_fill(m, n, k):
+    """A tile that x leaves partly empty has more to multiply, and may lose TMA."""
+    assert heuristic.default_config(tuning.example("w4a8", "tiled", m, n, k), H100).block_m == m

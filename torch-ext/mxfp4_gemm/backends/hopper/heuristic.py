@@ -1,8 +1,8 @@
 """Hopper's heuristic: it estimates the time of each tile and each way to partition it, and takes the least.
 
-Times are in microseconds. The constants are least-squares fits to about 4,700 timings on an H100 80GB HBM3, with a cold
+Times are in microseconds. The constants are least-squares fits to about 8,500 timings on an H100 80GB HBM3, with a cold
 cache and a plain kernel before each call. Most have 17 to 512 rows. On layers that a fit has not seen, its choice takes
-1% longer than the fastest that was timed, and at worst 22%, with a small N.
+under 1% longer than the fastest that was timed, and at worst 14%.
 `tools/fit_hopper.py` takes such timings, and fits `TILES` and `COSTS` to them.
 """
 
@@ -33,73 +33,91 @@ class Tile(NamedTuple):
     shared: float
 
 
+# `fp8` has no tile of 208 rows: ptxas spills in its loop, which makes it slower than that of 224.
 TILES = (
-    Tile("mma",        8, 512, 1, (3, 2), 1.13, 0.99),
-    Tile("mma",       16, 512, 1, (3, 2), 1.28, 1.19),
-    Tile("bf16",      16, 256, 1, (4,),   1.48, 1.48),
-    Tile("bf16",      32, 512, 1, (3,),   1.40, 1.40),
-    Tile("bf16",      32, 256, 1, (4, 4), 1.68, 1.24),
-    Tile("bf16",      48, 512, 1, (3,),   1.54, 1.54),
-    Tile("bf16",      48, 256, 1, (4, 3), 1.88, 1.41),
-    Tile("bf16",      64, 256, 1, (4,),   2.03, 2.03),
-    Tile("bf16",      64, 256, 2, (4,),   3.18, 3.18),
-    Tile("bf16",      80, 256, 1, (4,),   2.22, 2.22),
-    Tile("bf16",      80, 256, 2, (3,),   3.57, 3.57),
-    Tile("bf16",      96, 256, 1, (3,),   2.37, 2.37),
-    Tile("bf16",      96, 256, 2, (3,),   3.90, 3.90),
-    Tile("bf16",     112, 256, 1, (3,),   2.63, 2.63),
-    Tile("bf16",     112, 256, 2, (3,),   4.32, 4.32),
-    Tile("bf16",     128, 256, 1, (3,),   2.83, 2.83),
-    Tile("bf16",     128, 128, 2, (5,),   4.77, 4.77),
-    Tile("bf16",     144, 128, 1, (6,),   3.18, 3.18),
-    Tile("bf16",     144, 128, 2, (4,),   5.14, 5.14),
-    Tile("bf16",     160, 128, 1, (5,),   3.59, 3.59),
-    Tile("bf16",     160, 128, 2, (4,),   5.70, 5.70),
-    Tile("bf16",     176, 128, 2, (4,),   6.11, 6.11),
-    Tile("bf16",     192, 128, 2, (4,),   6.70, 6.70),
-    Tile("bf16",     208, 128, 2, (3,),   7.21, 7.21),
-    Tile("bf16",     224, 128, 2, (3,),   7.81, 7.81),
-    Tile("bf16",     240, 128, 2, (3,),   8.27, 8.27),
-    Tile("bf16",     256, 128, 2, (3,),   8.82, 8.82),
-    Tile("fp8",       32, 512, 1, (3,),   1.17, 1.17),
-    Tile("fp8",       32, 256, 1, (4, 4), 1.45, 1.04),
-    Tile("fp8",       48, 512, 1, (3,),   1.30, 1.30),
-    Tile("fp8",       48, 256, 1, (4, 4), 1.50, 1.15),
-    Tile("fp8",       64, 512, 1, (3,),   1.46, 1.46),
-    Tile("fp8",       64, 256, 1, (4, 4), 1.57, 1.28),
-    Tile("fp8",       80, 256, 2, (4,),   2.79, 2.79),
-    Tile("fp8",       96, 256, 1, (5,),   1.70, 1.70),
-    Tile("fp8",       96, 256, 2, (4,),   3.06, 3.06),
-    Tile("fp8",      112, 256, 1, (5,),   1.89, 1.89),
-    Tile("fp8",      112, 256, 2, (4,),   3.40, 3.40),
-    Tile("fp8",      128, 256, 1, (5,),   2.14, 2.14),
-    Tile("fp8",      128, 256, 2, (4,),   3.66, 3.66),
-    Tile("fp8",      144, 128, 2, (5,),   3.95, 3.95),
-    Tile("fp8",      160, 128, 2, (5,),   4.31, 4.31),
-    Tile("fp8",      192, 128, 2, (5,),   5.44, 5.44),
-    Tile("fp8_fast",  32, 512, 1, (3,),   1.29, 1.29),
-    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.50, 1.13),
-    Tile("fp8_fast",  48, 512, 1, (3,),   1.31, 1.31),
-    Tile("fp8_fast",  48, 256, 1, (4, 4), 1.58, 1.15),
-    Tile("fp8_fast",  64, 512, 1, (3,),   1.36, 1.36),
-    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.53, 1.23),
-    Tile("fp8_fast",  80, 256, 2, (4,),   2.63, 2.63),
-    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.58, 1.49),
-    Tile("fp8_fast",  96, 256, 2, (4,),   2.72, 2.72),
-    Tile("fp8_fast", 112, 256, 2, (4,),   2.92, 2.92),
-    Tile("fp8_fast", 128, 256, 1, (4,),   1.75, 1.75),
-    Tile("fp8_fast", 128, 256, 2, (4,),   3.09, 3.09),
-    Tile("fp8_fast", 144, 256, 1, (4,),   1.91, 1.91),
-    Tile("fp8_fast", 144, 256, 2, (4,),   3.22, 3.22),
-    Tile("fp8_fast", 160, 256, 1, (4,),   2.05, 2.05),
-    Tile("fp8_fast", 160, 256, 2, (3,),   3.50, 3.50),
-    Tile("fp8_fast", 176, 256, 2, (3,),   3.71, 3.71),
-    Tile("fp8_fast", 192, 256, 1, (4,),   2.34, 2.34),
-    Tile("fp8_fast", 192, 256, 2, (3,),   4.00, 4.00),
-    Tile("fp8_fast", 208, 256, 2, (3,),   4.18, 4.18),
-    Tile("fp8_fast", 224, 256, 2, (3,),   4.43, 4.43),
-    Tile("fp8_fast", 240, 128, 2, (5,),   4.67, 4.67),
-    Tile("fp8_fast", 256, 128, 2, (5,),   4.90, 4.90),
+    Tile("mma",        8, 512, 1, (3, 2), 1.05, 1.02),
+    Tile("mma",        8, 256, 1, (4,),   1.15, 1.15),
+    Tile("mma",       16, 512, 1, (3, 2), 1.24, 1.18),
+    Tile("bf16",      16, 256, 1, (4,),   1.35, 1.35),
+    Tile("bf16",      32, 512, 1, (3,),   1.37, 1.37),
+    Tile("bf16",      32, 256, 1, (4, 4), 1.60, 1.24),
+    Tile("bf16",      48, 512, 1, (3,),   1.50, 1.50),
+    Tile("bf16",      48, 256, 1, (4, 3), 1.76, 1.38),
+    Tile("bf16",      64, 256, 1, (4,),   1.85, 1.85),
+    Tile("bf16",      64, 256, 2, (4,),   3.03, 3.03),
+    Tile("bf16",      80, 256, 1, (4,),   2.06, 2.06),
+    Tile("bf16",      80, 256, 2, (3,),   3.33, 3.33),
+    Tile("bf16",      96, 256, 1, (3,),   2.16, 2.16),
+    Tile("bf16",      96, 256, 2, (3,),   3.64, 3.64),
+    Tile("bf16",     112, 256, 1, (3,),   2.36, 2.36),
+    Tile("bf16",     112, 256, 2, (3,),   4.05, 4.05),
+    Tile("bf16",     128, 256, 1, (3,),   2.63, 2.63),
+    Tile("bf16",     128, 128, 2, (5,),   4.50, 4.50),
+    Tile("bf16",     144, 128, 1, (6,),   2.94, 2.94),
+    Tile("bf16",     144, 128, 2, (4,),   4.83, 4.83),
+    Tile("bf16",     160, 128, 1, (5,),   3.17, 3.17),
+    Tile("bf16",     160, 128, 2, (4,),   5.34, 5.34),
+    Tile("bf16",     176, 128, 1, (4,),   3.33, 3.33),
+    Tile("bf16",     176, 128, 2, (4,),   5.74, 5.74),
+    Tile("bf16",     192, 128, 1, (4,),   3.59, 3.59),
+    Tile("bf16",     192, 128, 2, (4,),   6.29, 6.29),
+    Tile("bf16",     208, 128, 2, (3,),   6.79, 6.79),
+    Tile("bf16",     224, 128, 2, (3,),   7.32, 7.32),
+    Tile("bf16",     240, 128, 2, (3,),   7.80, 7.80),
+    Tile("bf16",     256, 128, 2, (3,),   8.29, 8.29),
+    Tile("fp8",       32, 512, 1, (3,),   1.19, 1.19),
+    Tile("fp8",       32, 256, 1, (4, 4), 1.23, 1.07),
+    Tile("fp8",       48, 512, 1, (3,),   1.19, 1.19),
+    Tile("fp8",       48, 256, 1, (4, 4), 1.27, 1.07),
+    Tile("fp8",       64, 512, 1, (3,),   1.37, 1.37),
+    Tile("fp8",       64, 256, 1, (4, 4), 1.36, 1.19),
+    Tile("fp8",       80, 256, 1, (5,),   1.51, 1.51),
+    Tile("fp8",       80, 256, 2, (4,),   2.65, 2.65),
+    Tile("fp8",       96, 256, 1, (5,),   1.66, 1.66),
+    Tile("fp8",       96, 256, 2, (4,),   2.88, 2.88),
+    Tile("fp8",      112, 256, 1, (5,),   1.80, 1.80),
+    Tile("fp8",      112, 256, 2, (4,),   3.21, 3.21),
+    Tile("fp8",      128, 256, 1, (5,),   2.07, 2.07),
+    Tile("fp8",      128, 256, 2, (4,),   3.47, 3.47),
+    Tile("fp8",      144, 256, 1, (4,),   2.32, 2.32),
+    Tile("fp8",      144, 128, 2, (5,),   3.71, 3.71),
+    Tile("fp8",      160, 256, 1, (4,),   2.48, 2.48),
+    Tile("fp8",      160, 128, 2, (5,),   3.99, 3.99),
+    Tile("fp8",      176, 128, 2, (5,),   4.55, 4.55),
+    Tile("fp8",      192, 128, 2, (5,),   5.02, 5.02),
+    Tile("fp8",      224, 128, 2, (5,),   5.05, 5.05),
+    Tile("fp8_fast",  32, 512, 1, (3,),   1.21, 1.21),
+    Tile("fp8_fast",  32, 256, 1, (4, 4), 1.24, 1.10),
+    Tile("fp8_fast",  48, 512, 1, (3,),   1.20, 1.20),
+    Tile("fp8_fast",  48, 256, 1, (4, 4), 1.44, 1.12),
+    Tile("fp8_fast",  64, 512, 1, (3,),   1.19, 1.19),
+    Tile("fp8_fast",  64, 256, 1, (4, 4), 1.20, 1.13),
+    Tile("fp8_fast",  80, 512, 1, (3,),   1.29, 1.29),
+    Tile("fp8_fast",  80, 256, 1, (4,),   1.27, 1.27),
+    Tile("fp8_fast",  80, 256, 2, (4,),   2.42, 2.42),
+    Tile("fp8_fast",  96, 512, 1, (3,),   1.35, 1.35),
+    Tile("fp8_fast",  96, 256, 1, (4, 3), 1.33, 1.24),
+    Tile("fp8_fast",  96, 256, 2, (4,),   2.47, 2.47),
+    Tile("fp8_fast", 112, 256, 1, (4,),   1.45, 1.45),
+    Tile("fp8_fast", 112, 256, 2, (4,),   2.64, 2.64),
+    Tile("fp8_fast", 128, 256, 1, (4,),   1.53, 1.53),
+    Tile("fp8_fast", 128, 256, 2, (4,),   2.77, 2.77),
+    Tile("fp8_fast", 144, 256, 1, (4,),   1.66, 1.66),
+    Tile("fp8_fast", 144, 256, 2, (4,),   2.90, 2.90),
+    Tile("fp8_fast", 160, 256, 1, (4,),   1.74, 1.74),
+    Tile("fp8_fast", 160, 256, 2, (3,),   3.05, 3.05),
+    Tile("fp8_fast", 176, 256, 1, (4,),   1.88, 1.88),
+    Tile("fp8_fast", 176, 256, 2, (3,),   3.19, 3.19),
+    Tile("fp8_fast", 192, 256, 1, (4,),   2.08, 2.08),
+    Tile("fp8_fast", 192, 256, 2, (3,),   3.46, 3.46),
+    Tile("fp8_fast", 208, 256, 1, (3,),   2.13, 2.13),
+    Tile("fp8_fast", 208, 256, 2, (3,),   3.59, 3.59),
+    Tile("fp8_fast", 224, 256, 1, (3,),   2.24, 2.24),
+    Tile("fp8_fast", 224, 256, 2, (3,),   3.83, 3.83),
+    Tile("fp8_fast", 240, 256, 1, (3,),   2.39, 2.39),
+    Tile("fp8_fast", 240, 128, 2, (5,),   4.15, 4.15),
+    Tile("fp8_fast", 256, 256, 1, (3,),   2.51, 2.51),
+    Tile("fp8_fast", 256, 128, 2, (5,),   4.39, 4.39),
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 16)
 _LOW_TILE = 16  # tokens. Two such tiles lose to one of twice the height
@@ -109,36 +127,38 @@ _CUBLAS, _CUBLAS_ROWS = Config(route="library"), 128  # and the height of its ti
 
 # "By size" is for each token of each warpgroup.
 COSTS = SimpleNamespace(
-    launch=2.33,
-    store=0.00428,  # by size
-    first_step=1.25,  # for 1024 of K: nothing overlaps its loads
-    weights_per_microsecond=6.07e6,  # out of memory
+    launch=2.27,
+    looping=0.352,  # where a tile has several steps. One step compiles to straight code
+    store=0.00547,  # by size
+    first_step=0.799,  # for 1024 of K: nothing overlaps its loads
+    weights_per_microsecond=6.99e6,  # out of memory
+    latency=0.241,  # the share by which reading takes longer, over how far an SM's rings reach ahead
     second_multiply=0.3,  # for 1024 of K, in each warpgroup
     second_term=1 / 56,  # for 1024 of K, by size
     # A busy chip lowers its clock, and more so in a long call.
-    busy=0.0959,
-    busy_and_long=0.191,
+    busy=0.142,
+    busy_and_long=0.211,
     # Handing accumulators over: once, then for each program that hands over to the same one.
-    fixup=0.594,
-    fixup_by_size=0.00463,
-    partner=0.131,
-    partner_by_size=0.00277,
+    fixup=0.542,
+    fixup_by_size=0.00495,
+    partner=0.0494,
+    partner_by_size=0.00281,
     # Runs that straddle tiles have two ends, and read different parts of x, which L2 may not hold together.
-    straddle_by_size=0.00472,
-    l2_misses=0.0199,
+    straddle_by_size=0.00551,
+    l2_misses=0.00856,
     # Nor do their SMs share trips to L2, as those that read the same part at once do. This goes by the square of the
     # rate at which a tile takes x.
-    apart=2.01e-5,
+    apart=2.16e-5,
     # The pass over x.
-    pass_launch=0.406,
-    pass_element=9.47e-7,
-    pass_row=0.111,  # for 1024 of K, where FP8 has one program for a row
+    pass_launch=0.523,
+    pass_element=1.11e-6,
+    pass_row=0.121,  # for 1024 of K, where FP8 has one program for a row
     # The route through cuBLAS. All but the first are for each column of x.
-    cublas=8.37,
-    cublas_product=1.64e-9,
-    cublas_weight=3.22e-7,
-    cublas_x=7.52e-7,
-    cublas_last_wave=0.000498,  # which is seldom full
+    cublas=6.85,
+    cublas_product=1.63e-9,
+    cublas_weight=2.86e-7,
+    cublas_x=7.6e-7,
+    cublas_last_wave=0.00121,  # which is seldom full
 )
 
 
@@ -152,11 +172,12 @@ def _count(tile: Tile, problem: Problem) -> int:
     return cdiv(size_class(problem.m), tile.block_m) * cdiv(problem.n, tile.groups * TILE_ROWS)
 
 
-def _call_time(loop: float, busy: float, tile: Tile, problem: Problem, costs: SimpleNamespace) -> float:
-    """The launch, the pass over x, and a loop that keeps that share of the chip busy."""
+def _call_time(loop: float, busy: float, ahead: float, tile: Tile, problem: Problem, costs: SimpleNamespace) -> float:
+    """The launch, the pass over x, and a loop that keeps that share of the chip busy and reads so far ahead."""
     m, n, k = size_class(problem.m), problem.n, problem.k
     loop *= 1 + busy**2 * (costs.busy + costs.busy_and_long * min(loop / _LONG, 1))
-    time = math.hypot(loop**2, (n * k / costs.weights_per_microsecond) ** 2) ** 0.5  # the longer, or a little more
+    read = n * k / costs.weights_per_microsecond * (1 + costs.latency / ahead)
+    time = math.hypot(loop**2, read**2) ** 0.5  # the longer, or a little more
     if not takes_x_as_it_is(problem):
         time += costs.pass_launch + costs.pass_element * m * k + costs.pass_row * k / 1024 * (tile.route == "fp8")
     return costs.launch + time
@@ -171,29 +192,33 @@ def estimate(
     grid = grid_of(config, problem, target, cdiv(m, tile.block_m))
     work, thousands = grid.partition, config.block_k / 1024
     left = work.length * work.stream_k_programs + work.longer  # steps after the waves
-    resident, sharing = cdiv(grid.programs, target.units), cdiv(work.stream_k_programs, target.units)
+    resident = cdiv(grid.programs, target.units)  # also in the last run, whose programs may be on the same SMs
     extra = (passes.terms(problem) - 1) * size * costs.second_term
     if tile.route not in FP8_ROUTES and not problem.weight_kind.moderate_scales:
         extra += costs.second_multiply * tile.groups
     alone, shared, x_bytes = tile.alone + extra, tile.shared + extra, 1 if tile.route in FP8_ROUTES else 2
 
-    run = cdiv(left, work.stream_k_programs) * thousands * max(alone, sharing * shared)
-    loop = work.waves * grid.steps * thousands * max(alone, resident * shared) + run
+    step = thousands * max(alone, resident * shared)
+    run = cdiv(left, work.stream_k_programs) * step
+    loop = work.waves * grid.steps * step + run
     busy = min((work.waves * grid.programs * grid.steps + left) * thousands * shared / target.units / loop, 1)
-    time = costs.first_step * thousands + costs.store * size * resident * (work.waves + bool(left))
+    time = costs.first_step * thousands + costs.looping * (grid.steps > 1)
+    time += costs.store * size * resident * (work.waves + bool(left))
     if left and (pieces := work.stream_k_programs * grid.steps / left) != 1:
-        time += costs.fixup + costs.fixup_by_size * size * sharing
+        time += costs.fixup + costs.fixup_by_size * size * resident
         time += (costs.partner + costs.partner_by_size * size) * max(pieces - 1, 0)
         if not pieces.is_integer():
-            time += costs.straddle_by_size * size * sharing
+            time += costs.straddle_by_size * size * resident
             loop += costs.l2_misses * run * min(m * k * x_bytes / _L2_BYTES, 1)
             loop += costs.apart * run * (x_bytes * tile.block_m / shared) ** 2
-    return time + _call_time(loop, busy, tile, problem, costs)
+    ahead = config.stages * thousands * tile.groups * resident  # in 1024s of K, over all warpgroups
+    return time + _call_time(loop, busy, ahead, tile, problem, costs)
 
 
 def _lower_bound(tile: Tile, problem: Problem, target: Target) -> float:
     """No partition's estimate is less than with the work spread evenly over the SMs, and no fixup."""
-    return _call_time(_count(tile, problem) * problem.k / 1024 * tile.shared / target.units, 1, tile, problem, COSTS)
+    loop = _count(tile, problem) * problem.k / 1024 * tile.shared / target.units
+    return _call_time(loop, 1, math.inf, tile, problem, COSTS)
 
 
 def _configs(tile: Tile, problem: Problem, target: Target) -> Iterator[Config]:
