@@ -118,7 +118,7 @@ def test_odd_shapes_under_every_partition(hopper, force_config, tile):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("config", expert_configs(), ids=describe)
+@pytest.mark.parametrize("config", list(expert_configs()), ids=describe)
 @pytest.mark.parametrize("hidden, inner", [(1056, 1056), (1760, 512)], ids=["long", "panels"])
 def test_odd_shapes_at_every_height_in_a_layer_of_experts(hopper, monkeypatch, launches, config, hidden, inner):
     """Gathered and gated, then plain. Experts have no rows, or a last tile just at or just over each height."""
