@@ -183,12 +183,12 @@ def test_serving_is_compared_with_the_better_stock_engine_at_each_load():
 
 
 def test_the_performance_page_shows_the_committed_results():
-    def read(name):
-        return json.loads((ROOT / f"benchmarks/results/nvidia-{name}.json").read_text())
+    def read(run, gpu="h100-80gb-hbm3"):
+        return json.loads((ROOT / f"benchmarks/results/nvidia-{gpu}{run}.json").read_text())
 
-    results, layers, costs, portable = (read(f"h200{run}") for run in ("", "-experts", "-costs", "-portable"))
-    gpt_oss, _, starts = serving.tables(read("h100-80gb-hbm3-serving-gpt-oss-20b"))
-    qwen, *_ = serving.tables(read("h200-serving-qwen3-30b-a3b"))
+    results, layers, costs, portable = (read(run) for run in ("", "-experts", "-costs", "-portable"))
+    gpt_oss, _, starts = serving.tables(read("-serving-gpt-oss-20b"))
+    qwen, *_ = serving.tables(read("-serving-qwen3-30b-a3b", "h200"))
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     for table in (
         report.by_rows(results["drawn"]),
@@ -202,7 +202,7 @@ def test_the_performance_page_shows_the_committed_results():
         gpt_oss,
         qwen,
         starts,
-        training.summary(read("h100-80gb-hbm3-training")),
+        training.summary(read("-training")),
         *report.costs(costs["costs"]).split("\n\n")[:-1],
     ):
         assert table in page
